@@ -1,0 +1,12 @@
+description: A per-token SAE against a temporal crosscoder on pythia-70m, in minutes on a CPU.
+steps:
+  - cache: {model: pythia-70m-deduped, layer: 3, data: python-docs, sequences: 1200}
+  - train:
+      arch: [topk, txc-base]
+      d_sae: 1024
+      steps: 1000
+      batch_size: 512
+      lr: 1.0e-3
+      warmup_steps: 100
+  - eval: {suite: core}
+  - report: {}

@@ -1,0 +1,24 @@
+# List the recipes
+default:
+    @just --list
+
+# Cache a small model, train two dictionaries and compare them
+demo:
+    ./run tempbench run demo
+
+# Run the tests
+test *args:
+    ./run pytest {{args}}
+
+# Format the code and fix what the linter can
+format:
+    ./run ruff check --fix .
+    ./run ruff format .
+
+# Run every check, as CI does
+ci:
+    bash .ci/run
+
+# Time the training step against dense autograd
+bench:
+    ./run python benchmarks/step.py

@@ -1,0 +1,1 @@
+"""The stages. Each reads the store, calls the library, and records what it made."""

@@ -1,0 +1,199 @@
+"""A cache of a language model's activations on a corpus."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+
+from stages.data import Data, Record, open_data
+from stages.data.source import Hub
+from stages.models import named_subject, subject_facts, subject_identity
+from stages.progress import Progress, bar, log
+from stages.resources import check_disk, disk_use
+from stages.settings import changed, make_key, make_name
+from stages.sweep import Cell
+from store import Job, Outcome, Request, Store
+from tempbench.activations.cache import is_complete
+from tempbench.activations.writer import Entry, write_cache
+from tempbench.devices import describe
+from tempbench.errors import InputError, require, require_positive
+from tempbench.subject.model import Subject
+from tempbench.subject.tokens import Messages, Tokens, chunks, render_chat, tokenize
+
+VERSION = 1
+Dtype = Literal["float16", "bfloat16", "float32"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheConfig:
+    """The key takes the model, layers and data by content, not by how they were named."""
+
+    model: str = field(compare=False)
+    layer: str = field(compare=False)
+    """One layer, or a range such as 11-15."""
+    adapter: str | None = field(default=None, compare=False)
+    data: str = field(default="fineweb", compare=False)
+    text_column: str = field(default="text", compare=False)
+    name: str | None = field(default=None, compare=False)
+    sequences: int = 24_000
+    """Both splits together."""
+    context: int = 128
+    """Tokens in a sequence, BOS included."""
+    chunks: bool = False
+    """Take all of each document, not just its first tokens."""
+    chat: bool = False
+    """Put each text in the chat template as a user's turn. Lists of messages always go in it."""
+    min_characters: int = 20
+    """Shorter texts are skipped."""
+    held_out: float = 0.05
+    """Share of the documents that training never sees."""
+    dtype: Dtype = "float16"
+    """How activations are stored."""
+    model_dtype: Literal["auto", Dtype] = "auto"
+    """How the model runs: by default in float32 on a CPU, and in its own dtype on a GPU."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "min_characters")
+        require(self.sequences > 1, "--sequences must be 2 or more: one is held out.")
+        require(self.context > 1, "--context must be 2 or more: position 0 is not stored.")
+        require(0 < self.held_out < 1, f"held_out must be between 0 and 1, not {self.held_out}.")
+        require(self.layers, f"--layer takes a layer or a range, as 13 or 11-15; not {self.layer}.")
+
+    @property
+    def layers(self) -> range:
+        found = re.fullmatch(r"(\d{1,9})(?:[-–](\d{1,9}))?", self.layer.replace(" ", ""))
+        return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+
+
+def _content(record: Record, column: str) -> str | Messages:
+    value = record.values[column]
+    if not isinstance(value, list):
+        return record.text(column)
+    require(
+        all(
+            isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in value
+        ),
+        f"{record.where}: a list in the column {column} must hold messages, each with a role and "
+        "a text as content.",
+    )
+    return value
+
+
+class Corpus:
+    """The texts, tokenised into a temporary file before the model reads any.
+
+    So a bad row or a full disk shows at once, and memory stays flat.
+    """
+
+    def __init__(self, config: CacheConfig, data: Data, subject: Subject) -> None:
+        self._config, self._data, self._subject = config, data, subject
+        self._file: IO[str]
+        self._cut = self._skipped = self.sequences = self.tokens = 0
+
+    def documents(self) -> Iterator[tuple[int, str | Messages]]:
+        c, self._skipped = self._config, 0
+        for number, record in enumerate(self._data.records([c.text_column])):
+            content = _content(record, c.text_column)
+            if content and (isinstance(content, list) or len(content.strip()) >= c.min_characters):
+                yield number, content
+            else:
+                self._skipped += 1
+
+    def _pieces(self) -> Iterator[tuple[int, int, Tokens]]:
+        """Each sequence with its row, and a hash of its document's first tokens."""
+        c, tokenizer = self._config, self._subject.tokenizer
+        # The key covers this many documents, and each gives a sequence or more.
+        for row, content in islice(self.documents(), c.sequences):
+            if isinstance(content, str) and c.chat:
+                content = [{"role": "user", "content": content}]
+            text = content if isinstance(content, str) else render_chat(tokenizer, content)
+            tokens = tokenize(tokenizer, text, templated=not isinstance(content, str))
+            digest = hashlib.sha256(str(tokens.ids[: c.context]).encode()).digest()
+            pieces = chunks(tokens, c.context, tokenizer.bos_token_id is not None)
+            for piece in islice(pieces, None if c.chunks else 1):
+                yield row, int.from_bytes(digest[:7]), piece
+
+    def read(self) -> None:
+        c, label = self._config, self._data.label
+        self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115 (`entries` closes it)
+        hashes = []
+        for item in bar("tokenising", None, "sequences", islice(self._pieces(), c.sequences)):
+            self._file.write(json.dumps(item) + "\n")
+            hashes.append(item[1])
+            self.tokens += len(item[2].ids) - 1
+        self.sequences, distinct = len(hashes), np.unique(hashes)
+        if self._skipped:
+            log.info("Skipped %d rows of under %d characters.", self._skipped, c.min_characters)
+        if len(distinct) < 2:
+            raise InputError(
+                f"{label} gave {len(distinct)} different documents, and a held-out split takes 2 "
+                "or more. Add texts, raise --sequences, or lower min_characters with --set."
+            )
+        if self.sequences < c.sequences:
+            log.info("%s gave only %d of the %d sequences.", label, self.sequences, c.sequences)
+        # The lowest hashes are held out, so copies of a document fall on the same side.
+        self._cut = int(distinct[np.clip(round(c.held_out * len(distinct)), 1, len(distinct) - 1)])
+
+    def entries(self) -> Iterator[Entry]:
+        with self._file as file:
+            file.seek(0)
+            for row, digest, tokens in map(json.loads, file):
+                yield Entry(row, Tokens(*tokens), held_out=digest < self._cut)
+
+
+def plan(store: Store, config: CacheConfig) -> Cell:
+    data = open_data(config.data)
+    subject = named_subject(config.model, config.adapter, config.model_dtype)
+    subject.check(config.layers, config.context)
+    layers, corpus = list(config.layers), Corpus(config, data, subject)
+    contents = data.fingerprint(text for _, text in islice(corpus.documents(), config.sequences))
+    column = config.text_column if isinstance(data, Hub) else None
+    key = make_key(
+        "cache", VERSION, changed(config), subject_identity(subject), layers, contents, column
+    )
+    name = make_name(key, Path(subject.source.name).name, f"L{config.layer}", Path(data.label).stem)
+    facts: dict[str, Any] = subject_facts(subject) | {
+        "data": data.label,
+        "contents": contents,
+        "layers": layers,
+        "d": subject.d,
+        "positions": config.context - 1,
+    }
+    request = Request(
+        key=key,
+        kind="cache",
+        default_name=name,
+        name=config.name,
+        config=asdict(config),
+        facts=facts,
+    )
+
+    def check_room(tokens: int) -> None:
+        size = tokens * len(layers) * (subject.d * (4 if config.dtype == "float32" else 2) + 16)
+        size -= disk_use(store.root / "caches" / name)
+        check_disk(store.root, size, "This cache", "Lower --sequences, cache fewer layers")
+
+    def prepare() -> None:
+        if isinstance(data, Hub):  # streaming is slow, so do not wait for the exact size
+            check_room(config.sequences * (config.context - 1))
+        corpus.read()
+        check_room(corpus.tokens)
+        _ = subject.model
+
+    def action(job: Job) -> Outcome:
+        about = {"config": request.config, **facts}
+        with Progress(job, corpus.sequences, "sequences") as progress:
+            progress.flush()
+            made = write_cache(
+                job.folder, subject, corpus.entries(), layers, config.dtype, about, progress.advance
+            )
+        return Outcome(made.counts())
+
+    return Cell(request, action, describe(subject.device), prepare, is_complete)

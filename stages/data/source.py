@@ -1,0 +1,122 @@
+"""What `--data` names: a local file, a source in `datasources.yaml`, or a Hub dataset."""
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from stages.configs import shipped
+from stages.data.files import READERS
+from stages.data.table import Record, pick
+from stages.settings import make_key, nearest
+from tempbench.errors import InputError, require
+
+PYTHON_DOCS = "python-docs"
+
+
+class Data(ABC):
+    label: str
+    """A short name, for tables."""
+    origin: str
+    """Where it is, whatever it holds today."""
+
+    @abstractmethod
+    def records(self, columns: Sequence[str]) -> Iterator[Record]:
+        """Stream the rows, with just these columns."""
+
+    def fingerprint(self, used: Iterable[object]) -> str:
+        """Identifies the contents. `used` is what the caller takes from the rows, lazily.
+
+        Hashing that, not the file's bytes, makes every way of saving the same rows one input.
+        """
+        digest = hashlib.sha256()
+        for value in used:
+            digest.update(json.dumps(value, sort_keys=True, default=str).encode() + b"\n")
+        return digest.hexdigest()
+
+
+class File(Data):
+    def __init__(self, path: Path) -> None:
+        require(
+            path.is_file() and path.suffix.lower() in READERS,
+            f"Cannot read {path}. Give a file that ends in one of {', '.join(READERS)}.",
+        )
+        self._path, self.label, self.origin = path, path.name, str(path.resolve())
+
+    def records(self, columns: Sequence[str]) -> Iterator[Record]:
+        rows = READERS[self._path.suffix.lower()](self._path, columns)
+        if (first := next(rows, None)) is None:
+            raise InputError(f"{self._path} is empty: it holds no rows. Choose another file.")
+        yield first
+        yield from rows
+
+
+class PythonDocs(Data):
+    label = origin = PYTHON_DOCS
+
+    def records(self, columns: Sequence[str]) -> Iterator[Record]:
+        from stages.data.python_docs import passages
+
+        return (pick(row, columns, self.label) for row in passages())
+
+
+class Hub(Data):
+    def __init__(self, label: str, source: dict[str, object]) -> None:
+        self.label = self.origin = label
+        self._options = {"split": "train"} | {k: v for k, v in source.items() if k != "columns"}
+        columns = source.get("columns", {})
+        assert isinstance(columns, dict)
+        self._columns: dict[str, str] = columns
+
+    def _unavailable(self, error: Exception) -> InputError:
+        cause = " ".join(str(error).split())[:300]
+        return InputError(
+            f"Cannot load the dataset {self._options['path']} from the Hub ({cause}). Check the "
+            "name, the network and `hf auth login`, or give a local file to --data."
+        )
+
+    @cached_property
+    def _revision(self) -> str:
+        from huggingface_hub import dataset_info
+
+        try:
+            return str(dataset_info(str(self._options["path"])).sha)
+        except Exception as error:  # the client raises many unrelated kinds
+            raise self._unavailable(error) from error
+
+    def fingerprint(self, used: Iterable[object]) -> str:
+        """The revision stands for the contents, so nothing has to be streamed."""
+        return make_key(self._options, self._columns, self._revision)
+
+    def records(self, columns: Sequence[str]) -> Iterator[Record]:
+        from datasets import load_dataset
+
+        theirs, revision = [self._columns.get(c, c) for c in columns], self._revision
+        try:
+            rows = load_dataset(**self._options, revision=revision, streaming=True)
+            for number, row in enumerate(rows, 1):
+                where, values = pick(row, theirs, f"{self.label}, row {number}")
+                yield Record(where, {c: values[t] for c, t in zip(columns, theirs, strict=True)})
+        except InputError:
+            raise
+        except Exception as error:
+            raise self._unavailable(error) from error
+
+
+def open_data(name: str) -> Data:
+    """A Hub dataset is `OWNER/NAME`, `OWNER/NAME:CONFIG` or `OWNER/NAME:CONFIG:SPLIT`."""
+    path, sources = Path(name).expanduser(), shipped("datasources")["sources"]
+    if name in sources:
+        return Hub(name, sources[name])
+    if name == PYTHON_DOCS:
+        return PythonDocs()
+    if path.exists():
+        return File(path)
+    hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([^:]*))?(?::([^:]+))?", name)
+    if hub and path.suffix.lower() not in READERS:
+        return Hub(name, {"path": hub[1], "name": hub[2] or None, "split": hub[3] or "train"})
+    require(not path.suffix and path.name == name, f"There is no file {name}. Check the path.")
+    raise InputError(f"There is no file or source {name}. {nearest(name, [*sources, PYTHON_DOCS])}")

@@ -1,0 +1,93 @@
+"""The `eval` stage: a suite's scores for some runs, beside its controls."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from stages.eval.core import Core
+from stages.eval.suite import Run, Suite
+from stages.progress import log
+from stages.settings import Settings, as_text, changed, choose, make, make_key, make_name
+from stages.sweep import Cell, Sweep, perform_all
+from store import Request, Store, Work
+from tempbench.devices import default_device, describe
+from tempbench.errors import InputError, require
+
+SUITES: dict[str, type[Suite[Any]]] = {"core": Core}
+
+
+def make_suite(store: Store, name: str, settings: Settings) -> Suite[Any]:
+    kind = choose(SUITES, name, "suite")
+    return kind(store, make(kind.config_type, settings))
+
+
+def _cell(name: str, suite: Suite[Any], run: Run, controls: bool = False) -> Cell:
+    data, settings, layer = suite.dataset(run), changed(suite.config), run.config.layer
+    scored = [run.cache.key, layer] if controls else [run.work.key]
+    protocol = make_key(name, suite.version, settings, data.contents)
+    key = make_key("eval", protocol, scored)
+    request = Request(
+        key=key,
+        kind="evaluation",
+        default_name=make_name(key, name, "controls" if controls else run.work.default_name),
+        has_folder=False,
+        config=asdict(suite.config),
+        facts={
+            "suite": name,
+            "run": None if controls else run.work.key,
+            "cache": run.cache.key,
+            "layer": layer,
+            "data": data.label,
+            "model": data.model,
+            "settings": as_text(settings),
+            "protocol": protocol,
+            "question": make_key(name, settings, data.origin, scored),
+        },
+        inputs=[run.cache.key if controls else run.work.key],
+    )
+    score = suite.controls if controls else suite.score
+    return Cell(
+        request, lambda job: score(run), describe(default_device()), lambda: suite.prepare(run)
+    )
+
+
+def named_runs(store: Store, names: Sequence[str]) -> list[Work]:
+    """The runs of these names, or with no names every finished run."""
+    runs = [store.find("run", name) for name in names]
+    for run in runs:
+        require(
+            run.status == "done",
+            f"The run {run.name} is not finished. Repeat its `tempbench train` command.",
+        )
+    runs = runs or store.work("kind = 'run' AND status = 'done'")
+    require(runs, f"There is no finished run in {store.root}. Make one with `tempbench train`.")
+    return runs
+
+
+def evaluate_runs(
+    store: Store, name: str, runs: Sequence[Work], settings: Settings, strict: bool = False
+) -> Sweep:
+    """Runs that do not suit the suite are skipped with the reason or, if `strict`, refused."""
+    suite, caches = make_suite(store, name, settings), store.work("kind = 'cache'")
+    by_key = {cache.key: cache for cache in caches}
+    cells, skipped = [], []
+    for work in runs:
+        run = Run(store, work, by_key[work.facts["cache"]])
+        if objection := suite.objection(run):
+            require(not strict, f"eval {name} cannot score {work.name}. {objection}")
+            skipped.append((work.name, objection))
+            continue
+        if suite.has_controls:
+            cells.append(_cell(name, suite, run, controls=True))
+        cells.append(_cell(name, suite, run))
+    if skipped and not cells:
+        raise InputError(f"No run suits eval {name}. {skipped[0][0]}: {skipped[0][1]}")
+    log.info("Scoring %d run(s) on %s.", len(runs) - len(skipped), name)
+    sweep = perform_all(store, cells)
+    sweep.skipped += skipped
+    return sweep
+
+
+def evaluate(store: Store, name: str, runs: Sequence[str], settings: Settings) -> Sweep:
+    make_suite(store, name, settings)  # so that a mistake here is named before a lack of runs
+    return evaluate_runs(store, name, named_runs(store, runs), settings, strict=bool(runs))

@@ -1,0 +1,54 @@
+"""What a stage says while it works. All of it goes to standard error."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from store import Job
+
+log = logging.getLogger("tempbench")
+T = TypeVar("T")
+
+RECORD_SECONDS = 5
+
+
+def bar(
+    label: str, total: int | None, unit: str, items: Iterable[T] | None = None, done: int = 0
+) -> "tqdm[T]":
+    """A progress bar with rate and time left. In a log file it prints seldom."""
+    interval = 0.2 if sys.stderr.isatty() else 20
+    options: dict[str, Any] = {"mininterval": interval, "maxinterval": 60, "delay": 1}
+    return tqdm(items or None, label, total, unit=f" {unit}", initial=done, **options)  # type: ignore[arg-type]
+
+
+class Progress:
+    """A bar whose position also reaches the store, for `status`, every few seconds."""
+
+    def __init__(self, job: Job, total: int, unit: str, done: int = 0) -> None:
+        self.bar: tqdm[None] = bar(
+            job.request.name or job.request.default_name, total, unit, None, done
+        )
+        self.pending: dict[str, list[dict[str, Any]]] = {}
+        """Rows to record along with the position, by table."""
+        self._job, self._done, self._total = job, done, total
+        self._recorded_at = time.monotonic()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        self.bar.update(count)
+        if time.monotonic() - self._recorded_at > RECORD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        self._job.advance(self._done, self._total, self.pending)
+        self.pending, self._recorded_at = {}, time.monotonic()

@@ -1,0 +1,116 @@
+"""Reading a recipe: a YAML list of stages, with parameters and other recipes filled in."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from stages.configs import FOLDER
+from stages.data.files import lines
+from stages.settings import Settings, choose, nearest
+from tempbench.errors import InputError, require
+
+MAX_BYTES, MAX_DEPTH = 200_000, 10
+
+
+class Step(NamedTuple):
+    stage: str
+    settings: dict[str, Any]
+    where: str
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, to be read as its setting's type, as a flag's would be."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value}")
+            seen.add(key.value)
+        merged = mapping.pop("<<", {})
+        if not isinstance(merged, dict):
+            raise yaml.YAMLError(f"<< near line {node.start_mark.line + 1} must name one mapping")
+        return merged | mapping
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(Path(file.name).stem for file in (FOLDER / "recipes").iterdir())
+
+
+def _locate(name: str, beside: Path) -> Path:
+    path = beside / Path(name).expanduser()
+    if path.is_file():
+        return path
+    if name not in shipped_recipes():
+        raise InputError(f"There is no recipe or file {name}. {nearest(name, shipped_recipes())}")
+    return Path(str(FOLDER / "recipes" / f"{name}.yaml"))
+
+
+def _fill(value: Any, parameters: Settings, where: str, depth: int = 0) -> Any:
+    """Replace each ${name}. A value that is nothing but one takes the parameter as it is."""
+    if isinstance(value, list) and depth < 2:
+        return [_fill(item, parameters, where, depth + 1) for item in value]
+    require(isinstance(value, str), f"{where}: a setting takes a value or a list of values.")
+
+    def lookup(name: str) -> Any:
+        found = choose(parameters, name, f"parameter in {where} named")
+        require(found not in ("", "null"), f"{where} needs --set {name}=VALUE.")
+        return found
+
+    if whole := re.fullmatch(r"\$\{(\w+)\}", value):
+        return lookup(whole[1])
+    return re.sub(r"\$\{(\w+)\}", lambda found: str(lookup(found[1])), value)
+
+
+def read_recipe(name: str, given: Settings, within: tuple[Path, ...] = ()) -> list[Step]:
+    path = _locate(name, within[-1].parent if within else Path())
+    require(path.resolve() not in within, f"The recipe {name} includes itself.")
+    require(path.stat().st_size <= MAX_BYTES, f"{name} is over the limit of {MAX_BYTES:,} bytes.")
+    try:
+        content = yaml.load("".join(lines(path)), _Loader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{name} is not a valid recipe: {' '.join(str(error).split())}") from error
+    shape = f"{name} needs `steps:`, a list of stages such as `- train: {{arch: topk}}`."
+    require(isinstance(content, dict), shape)
+    for key in content:
+        choose(dict.fromkeys(["description", "parameters", "steps"]), key, f"part of {name} named")
+    steps, defaults = content.get("steps"), content.get("parameters") or {}
+    require(steps and isinstance(steps, list) and isinstance(defaults, dict), shape)
+    for key in given:
+        require(defaults, f"The recipe {name} has no parameters, so --set {key} does nothing.")
+        choose(defaults, key, f"parameter of {name} named")
+    parameters = defaults | dict(given)
+
+    found = []
+    for number, step in enumerate(steps, 1):
+        where, step = f"{name}, step {number}", {step: {}} if isinstance(step, str) else step
+        require(
+            isinstance(step, dict) and len(step) == 1,
+            f"{where} must be one stage, with its settings indented under it.",
+        )
+        [(stage, settings)] = step.items()
+        require(not settings or isinstance(settings, dict), f"{where} needs `name: value` pairs.")
+        filled = {
+            key.replace("-", "_"): _fill(value, parameters, where)
+            for key, value in (settings or {}).items()
+            if value not in ("", "null", "~")
+        }
+        if stage == "run":
+            require("recipe" in filled, f"{where} needs `recipe: NAME`.")
+            found += read_recipe(str(filled.pop("recipe")), filled, (*within, path.resolve()))
+        else:
+            found.append(Step(stage, filled, where))
+    return found

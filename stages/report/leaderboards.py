@@ -1,0 +1,121 @@
+"""The leaderboards: one table for each set of scores that can be compared."""
+
+from collections.abc import Collection, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from stages.report.table import Table
+from store import Store
+
+Row = dict[str, Any]
+
+
+class Column(NamedTuple):
+    metric: str
+    budget: int | None = None
+    task: str | None = None
+
+    @property
+    def heading(self) -> str:
+        return self.metric + ("" if self.budget is None else f"@{self.budget}")
+
+
+class Board(NamedTuple):
+    columns: Sequence[Column]
+    """Rows are ranked by the first."""
+    lower_is_better: bool = False
+    note: str = ""
+
+
+BOARDS = {
+    "core": Board(
+        [
+            Column(metric)
+            for metric in (
+                "fvu_inliers",
+                "fvu",
+                "l0",
+                "l0_novel",
+                "dead_fraction",
+                "ce_recovered",
+                "kl",
+            )
+        ],
+        lower_is_better=True,
+        note="fvu_inliers leaves out the windows with an outlier token, which can dominate fvu.",
+    ),
+}
+
+_SCORES = """
+SELECT * FROM summary
+ORDER BY suite, model, cache, layer, data, settings, judge, protocol, variant, control
+"""
+_COMPARABLE = ("suite", "model", "cache", "layer", "data", "settings", "judge", "protocol")
+
+
+def short_labels(variants: Collection[str]) -> tuple[dict[str, str], str]:
+    """Each variant without the settings that all of them share, and those shared settings."""
+    words = {variant: variant.split() for variant in variants}
+    first = next(iter(words.values()), [])
+    shared = [word for word in first[1:] if all(word in other for other in words.values())]
+    labels = {v: " ".join(word for word in own if word not in shared) for v, own in words.items()}
+    return labels, " ".join(word for word in shared if not word.startswith(("cache=", "method=")))
+
+
+def spread(row: Row | None) -> str:
+    """A mean over seeds, with their range if there are several."""
+    if row is None:
+        return ""
+    if row["mean"] is None:
+        return "no value"
+    digits = 3 if abs(row["mean"]) < 10 else 1
+    mean, low, high = (f"{row[name]:.{digits}f}" for name in ("mean", "low", "high"))
+    return mean if row["seeds"] == 1 or low == high else f"{mean} ({low} to {high})"
+
+
+def title(row: Row) -> str:
+    """What a row of `summary` was measured on."""
+    model = f"{row['model']} layer {row['layer']}" if row["model"] else None
+    judge = row["judge"] and f"judged by {row['judge']}"
+    return f"{row['suite']}: " + ", ".join(
+        filter(None, [model, row["data"], row["settings"], judge])
+    )
+
+
+def _table(board: Board, rows: list[Row]) -> Table:
+    entries: dict[tuple[str | None, str | None], dict[Column, Row]] = {}
+    for row in rows:
+        if (column := Column(row["metric"], row["budget"], row["task"])) in board.columns:
+            entries.setdefault((row["variant"], row["control"]), {})[column] = row
+    columns = [c for c in board.columns if any(c in cells for cells in entries.values())]
+    labels, shared = short_labels({variant for variant, _ in entries if variant})
+
+    def rank(entry: tuple[str | None, str | None]) -> tuple[bool, bool, float]:
+        value = entries[entry].get(columns[0], {}).get("mean")
+        return (
+            entry[1] is not None,
+            value is None,
+            (value or 0) * (1 if board.lower_is_better else -1),
+        )
+
+    lines = []
+    for variant, control in sorted(entries, key=rank):
+        cells = entries[variant, control]
+        smoke = "(smoke)" if any(cell["smoke"] for cell in cells.values()) else None
+        label = [control and f"control: {control}", variant and labels[variant], smoke]
+        seeds = max(cell["seeds"] for cell in cells.values()) if variant else None
+        lines.append(
+            [" ".join(filter(None, label)), seeds, *(spread(cells.get(c)) for c in columns)]
+        )
+    notes = [f"Cache {rows[0]['cache']}" + (f"; all with {shared}." if shared else "."), board.note]
+    if any(row["smoke"] for row in rows):
+        notes.append("A smoke run has under 1,000 steps. Do not publish it.")
+    headings = ["dictionary", "seeds", *(column.heading for column in columns)]
+    return Table(headings, lines, title(rows[0]), [note for note in notes if note])
+
+
+def leaderboards(store: Store, protocols: Collection[str] | None = None) -> list[Table]:
+    """Every leaderboard, or those of some protocols."""
+    rows = [r for r in store.select(_SCORES) if protocols is None or r["protocol"] in protocols]
+    groups = groupby(rows, key=lambda row: [row[name] for name in _COMPARABLE])
+    return [_table(BOARDS[suite], list(group)) for (suite, *_), group in groups]

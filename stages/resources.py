@@ -1,0 +1,41 @@
+"""Refusing at once what will not fit."""
+
+import shutil
+from pathlib import Path
+
+import psutil
+
+from tempbench.errors import require
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def disk_use(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*.*"):
+        try:
+            total += path.stat().st_size
+        except FileNotFoundError:  # a running process has just renamed it
+            continue
+    return total
+
+
+def check_disk(root: Path, needed: float, what: str, mend: str) -> None:
+    existing = next(folder for folder in (root, *root.absolute().parents) if folder.exists())
+    free = shutil.disk_usage(existing).free
+    require(
+        needed <= free,
+        f"{what} needs {size_text(needed)} of disk, but {root} has {size_text(free)} free. "
+        f"{mend}, or put --store on a larger disk.",
+    )
+
+
+def check_memory(needed: float, gpu_memory: int | None, what: str, mend: str) -> None:
+    total = gpu_memory or psutil.virtual_memory().total
+    require(
+        needed <= total,
+        f"{what} needs about {size_text(needed)} of memory, but this "
+        f"{'GPU' if gpu_memory else 'machine'} has {size_text(total)}. {mend}.",
+    )

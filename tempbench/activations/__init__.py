@@ -1,0 +1,1 @@
+"""Cached activations: their format, and how to sample them."""

@@ -1,0 +1,96 @@
+"""Fills a cache from a model, one shard at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tempbench.activations.cache import Index, Manifest, shard_path, write_manifest, write_shard
+from tempbench.subject.model import Subject
+from tempbench.subject.tokens import Tokens
+
+SHARD_VALUES = 1 << 25
+"""Activation values in a shard of one layer. It bounds memory and the work lost to a crash."""
+
+
+class Entry(NamedTuple):
+    """A sequence to cache."""
+
+    row_id: int
+    tokens: Tokens
+    held_out: bool = False
+    start: int = 1
+    """The first position to store, 1 or more. The model still reads the earlier ones."""
+
+    @property
+    def stored(self) -> int:
+        return len(self.tokens.ids) - self.start
+
+
+def _shards(entries: Iterable[Entry], tokens: int) -> Iterator[list[Entry]]:
+    shard: list[Entry] = []
+    size = 0
+    for entry in entries:
+        shard.append(entry)
+        size += entry.stored
+        if size >= tokens:
+            yield shard
+            shard, size = [], 0
+    if shard:
+        yield shard
+
+
+def _index(shard: list[Entry]) -> Index:
+    return Index(
+        offsets=torch.tensor([0, *accumulate(e.stored for e in shard)]),
+        row_ids=torch.tensor([e.row_id for e in shard]),
+        held_out=torch.tensor([e.held_out for e in shard]),
+        first_ids=torch.tensor([e.tokens.ids[0] for e in shard]).int(),
+        token_ids=torch.tensor([i for e in shard for i in e.tokens.ids[e.start :]]).int(),
+        spans=torch.tensor([s for e in shard for s in e.tokens.spans[e.start :]]).int(),
+    )
+
+
+def _activations(
+    subject: Subject, shard: list[Entry], layers: Sequence[int], advance: Callable[[int], object]
+) -> dict[int, Tensor]:
+    offsets = [0, *accumulate(e.stored for e in shard)]
+    found = {layer: torch.empty(offsets[-1], subject.d) for layer in layers}
+    batch_tokens = 2048 if subject.device.type == "cpu" else 16384
+    # Sequences of like length share a batch, so little of it is padding.
+    waiting = sorted(range(len(shard)), key=lambda i: -len(shard[i].tokens.ids))
+    while waiting:
+        size = max(1, batch_tokens // len(shard[waiting[0]].tokens.ids))
+        batch, waiting = waiting[:size], waiting[size:]
+        outputs = subject.capture([shard[i].tokens.ids for i in batch], layers)
+        for layer, output in zip(layers, outputs, strict=True):
+            for i, hidden in zip(batch, output.cpu(), strict=True):
+                stored = hidden[shard[i].start : len(shard[i].tokens.ids)]
+                found[layer][offsets[i] : offsets[i + 1]] = stored
+        advance(len(batch))
+    return found
+
+
+def write_cache(
+    folder: Path,
+    subject: Subject,
+    entries: Iterable[Entry],
+    layers: Sequence[int],
+    dtype: str,
+    about: Mapping[str, Any],
+    advance: Callable[[int], object] = lambda sequences: None,
+) -> Manifest:
+    """Shards that an earlier attempt finished are kept, so the entries must be the same."""
+    count = 0
+    for number, shard in enumerate(_shards(entries, SHARD_VALUES // subject.d)):
+        if all(shard_path(folder, layer, number).exists() for layer in layers):
+            advance(len(shard))
+        else:
+            write_shard(
+                folder, number, _index(shard), _activations(subject, shard, layers, advance), dtype
+            )
+        count += 1
+    return write_manifest(folder, layers, count, subject.tokenizer.bos_token_id, about)

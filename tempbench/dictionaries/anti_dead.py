@@ -1,0 +1,58 @@
+"""The parts of the anti-dead stack (appendix A) that are not in the optimiser."""
+
+import torch
+from torch import Tensor, nn
+
+from tempbench.sparse import Codes, ops
+
+
+class DeadLatents(nn.Module):
+    """Counts the tokens since each latent last fired."""
+
+    since_fired: Tensor
+
+    def __init__(self, n_latents: int, threshold: int) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.register_buffer("since_fired", torch.zeros(n_latents, dtype=torch.long))
+
+    def at_risk(self, tokens: int) -> Tensor:
+        """The latents that will be dead unless they fire in the next `tokens` tokens."""
+        return (self.since_fired + tokens >= self.threshold).nonzero()[:, 0]
+
+    def observe(self, codes: Codes, tokens: int) -> None:
+        self.since_fired.add_(tokens).masked_fill_(codes.fired(), 0)
+
+    def mask(self) -> Tensor:
+        return self.since_fired >= self.threshold
+
+
+def aux_reconstruction(pre: Tensor, latents: Tensor, W_dec: Tensor, aux_k: int) -> Tensor:
+    """Decode each row's aux_k largest pre-activations (rows, latents), with no bias.
+
+    Most of these few latents are active in every row, so dense products beat sparse ones.
+    """
+    values = pre.relu()
+    if len(latents) > aux_k:
+        kept = values.detach().topk(aux_k, sorted=False).indices
+        values = values * torch.zeros_like(values).scatter_(1, kept, 1)
+    return (values @ ops.atoms(W_dec, latents)).to(W_dec.dtype)
+
+
+def aux_loss(residual: Tensor, estimate: Tensor) -> Tensor:
+    """SE(r − r̂) / SE(r − r̄) for residuals and their estimates, both (rows, slots, d)."""
+    count = residual.shape[0] * residual.shape[1]
+    spread = (residual - residual.mean((0, 1))).square().sum() / count
+    error = nn.functional.mse_loss(estimate, residual, reduction="sum") / count
+    return error / spread.clamp(min=1e-8)
+
+
+def geometric_median(points: Tensor) -> Tensor:
+    """Weiszfeld's iteration on each slot: (rows, slots, d) to (slots, d)."""
+    median = points.mean(0)
+    for _ in range(100):
+        weights = 1 / (points - median).norm(dim=-1, keepdim=True).clamp(min=1e-8)
+        previous, median = median, (weights * points).sum(0) / weights.sum(0)
+        if (median - previous).norm() < 1e-5:
+            break
+    return median

@@ -1,0 +1,79 @@
+"""The Stacked SAE: it reads a window, but shares nothing between positions."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+import torch
+from torch import Generator, Tensor, nn
+
+from tempbench.activations.sampler import Batch
+from tempbench.dictionaries.base import Dictionary, Loss, Output
+from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
+from tempbench.sparse import Codes
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackedConfig(CrosscoderConfig):
+    subtract_bias: bool = True
+
+    @property
+    def budget(self) -> int:
+        return self.k_pos
+
+    @property
+    def n_latents(self) -> int:
+        return self.window * self.d_sae
+
+
+class Stacked(Dictionary):
+    """One independent TopK SAE for each slot. Latent j of slot τ is latent τ · d_sae + j."""
+
+    config: StackedConfig
+
+    def __init__(self, config: StackedConfig, generator: Generator) -> None:
+        super().__init__()
+        self.config = config
+        single = CrosscoderConfig(**asdict(config) | {"window": 1})
+        self.saes = [Crosscoder(single, generator) for _ in range(config.window)]
+        self.slot = nn.ModuleList(self.saes)
+
+    def _by_slot(self, x: Tensor) -> list[tuple[Crosscoder, Tensor]]:
+        """Each SAE with the positions that are its slot in some window."""
+        count = x.shape[1] - self.config.window + 1
+        return [(sae, x[:, slot : slot + count]) for slot, sae in enumerate(self.saes)]
+
+    def _side_by_side(self, parts: list[Codes]) -> Codes:
+        moved = [replace(z, indices=z.indices + i * z.n_latents) for i, z in enumerate(parts)]
+        return Codes.join(moved, (parts[0].n_rows, self.config.n_latents))
+
+    def _encode(self, x: Tensor) -> Codes:
+        return self._side_by_side([sae._encode(part) for sae, part in self._by_slot(x)])
+
+    def _reconstruct(self, x: Tensor) -> Output:
+        outputs = [sae._reconstruct(part) for sae, part in self._by_slot(x)]
+        codes = self._side_by_side([output.codes for output in outputs])
+        return Output(codes, torch.cat([output.reconstruction for output in outputs], 1))
+
+    def slabs(self) -> Tensor:
+        blocks = torch.block_diag(*(sae.W_dec.detach() for sae in self.saes))
+        slabs: Tensor = blocks.view(-1, self.config.window, self.config.d_in)
+        return slabs
+
+    def initialise(self, batch: Batch) -> None:
+        for sae, x in self._by_slot(batch.x):
+            sae.initialise(Batch(x))
+
+    def loss(self, batch: Batch, generator: Generator) -> Loss:
+        losses = [sae.loss(Batch(x), generator) for sae, x in self._by_slot(batch.x)]
+        total = torch.stack([loss.total for loss in losses]).mean()
+        return Loss(total, sum(loss.tokens for loss in losses))
+
+    def constraints(self) -> dict[Tensor, bool]:
+        return {w: project for sae in self.saes for w, project in sae.constraints().items()}
+
+    def n_dead(self) -> int:
+        return sum(sae.n_dead() for sae in self.saes)
+
+    def after_step(self, step: int, draw: Callable[[int], Batch], generator: Generator) -> None:
+        for sae in self.saes:
+            sae.after_step(step, draw, generator)

@@ -1,0 +1,130 @@
+"""The temporal feature analyzer of Lubana et al. (2025)."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.nn.functional import normalize, pad, scaled_dot_product_attention
+
+from tempbench.activations.sampler import Batch
+from tempbench.dictionaries.base import (
+    CHUNK_FLOATS,
+    Dictionary,
+    DictionaryConfig,
+    ImpossibleError,
+    Loss,
+    Output,
+)
+from tempbench.sparse import Codes, ops, selection
+
+HEADS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class TFAConfig(DictionaryConfig):
+    positions: bool = False
+    """Add sinusoidal position encodings to the inputs of queries and keys (TFA-pos)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.d_sae % HEADS:
+            raise ImpossibleError(
+                f"TFA has {HEADS} heads, so --d-sae must be a multiple of {HEADS}, "
+                f"not {self.d_sae}."
+            )
+
+    @property
+    def sample_length(self) -> None:
+        return None
+
+
+def _linear(width: int, outputs: int, row_norm: float, generator: Generator) -> nn.Linear:
+    layer = nn.Linear(width, outputs)
+    with torch.no_grad():
+        layer.weight.copy_(row_norm * normalize(layer.weight.normal_(generator=generator)))
+        layer.bias.uniform_(-(width**-0.5), width**-0.5, generator=generator)
+    return layer
+
+
+def _sinusoids(length: int, width: int, like: Tensor) -> Tensor:
+    rates = 10_000 ** (-torch.arange(0, width, 2).to(like) / width)
+    angles = torch.arange(length).to(like)[:, None] * rates
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+
+
+class TFA(Dictionary):
+    """Splits each token's code into a part predicted from its past and a sparse novel part.
+
+    With y = scale · x − b_dec, λ = 1/(4 d_in) and D = W_dec, which is also the encoder:
+
+        e_t = ReLU(λ y_t Dᵀ)        q_t = ReLU(attention from e_t to 0, e_0 … e_{t−1})
+        predicted_t = α_t q_t,  where α_t q_t D is the projection of y_t on q_t D
+        novel_t = TopK(λ (y_t − predicted_t D) Dᵀ)
+        loss = SE(y − (predicted + novel) D)
+    """
+
+    config: TFAConfig
+    scale: Tensor
+
+    def __init__(self, config: TFAConfig, generator: Generator) -> None:
+        super().__init__()
+        self.config = config
+        width = config.d_sae
+        narrow = width // math.gcd(width // HEADS, 64)
+        self.W_dec = nn.Parameter(torch.randn(width, config.d_in, generator=generator))
+        self.b_dec = nn.Parameter(torch.zeros(config.d_in))
+        self.query = _linear(width, narrow, (narrow / HEADS) ** -0.5, generator)
+        self.key = _linear(width, narrow, (narrow / HEADS) ** -0.5, generator)
+        self.value = _linear(width, width, (width / HEADS) ** -0.5, generator)
+        self.output = _linear(width, width, width**-0.5, generator)
+        self.register_buffer("scale", torch.tensor(1.0))
+
+    def slabs(self) -> Tensor:
+        return (self.W_dec.detach() / self.scale)[:, None]
+
+    def initialise(self, batch: Batch) -> None:
+        self.scale.copy_(self.config.d_in**0.5 / batch.x.norm(dim=-1)[batch.mask()].mean())
+
+    def _attend(self, codes: Tensor) -> Tensor:
+        past = pad(codes[:, :-1], (0, 0, 1, 0))
+        _, length, width = codes.shape
+        where = _sinusoids(length, width, self.b_dec) if self.config.positions else 0
+        q, k, v = (
+            part.unflatten(-1, (HEADS, -1)).transpose(1, 2)
+            for part in (self.query(codes + where), self.key(past + where), self.value(past))
+        )
+        mixed = scaled_dot_product_attention(q, k, v, is_causal=True)
+        return torch.relu(self.output(mixed.transpose(1, 2).flatten(2)))
+
+    def _analyse(self, x: Tensor) -> tuple[Tensor, Codes, Tensor]:
+        """The predicted code, the novel code, and the reconstruction of scale · x."""
+        c = self.config
+        y, gain = self.scale * x - self.b_dec, 1 / (4 * c.d_in)
+        q = self._attend((gain * y @ self.W_dec.T).relu())
+        v = (q @ self.W_dec).to(y.dtype)
+        alpha = (v * y).sum(-1, keepdim=True) / (v.norm(dim=-1, keepdim=True) + 1e-6).square()
+        surprise = gain * (y - alpha * v).flatten(0, 1)
+        select = partial(selection.top_k, k=c.k_pos)
+        novel, _ = ops.encode(surprise, self.W_dec, y.new_zeros(c.d_sae), select)
+        return alpha * q, novel, alpha * v + ops.decode(novel, self.W_dec).view_as(y) + self.b_dec
+
+    def _reconstruct(self, x: Tensor) -> Output:
+        size = max(1, CHUNK_FLOATS // (x.shape[1] * self.config.d_sae))
+        wholes, novels, values = [], [], []
+        for i, chunk in enumerate(x.split(size)):
+            predicted, novel, scaled = self._analyse(chunk)
+            whole = Codes.from_dense(predicted.flatten(0, 1) + novel.to_dense())
+            wholes.append(replace(whole, rows=whole.rows + i * size * x.shape[1]))
+            novels.append(replace(novel, rows=novel.rows + i * size * x.shape[1]))
+            values.append(scaled / self.scale)
+        shape = (x.shape[0] * x.shape[1], self.config.d_sae)
+        return Output(Codes.join(wholes, shape), torch.cat(values), Codes.join(novels, shape))
+
+    def _encode(self, x: Tensor) -> Codes:
+        return self._reconstruct(x).codes
+
+    def loss(self, batch: Batch, generator: Generator) -> Loss:
+        errors = (self._analyse(batch.x)[2] - self.scale * batch.x).square().sum(-1)
+        return Loss((errors * batch.mask()).sum() / batch.tokens(), batch.tokens())

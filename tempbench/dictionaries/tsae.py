@@ -1,0 +1,61 @@
+"""The temporal SAE of Bhalla et al. (2025)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Generator
+from torch.nn.functional import mse_loss
+
+from tempbench.activations.sampler import Batch
+from tempbench.dictionaries.base import Loss
+from tempbench.dictionaries.contrastive import info_nce
+from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
+from tempbench.errors import require, require_positive
+from tempbench.sparse import ops
+from tempbench.sparse.kernels import Block
+
+
+@dataclass(frozen=True, kw_only=True)
+class TSAEConfig(CrosscoderConfig):
+    selection: Literal["topk", "batch-topk"] = "batch-topk"
+    subtract_bias: bool = True
+    high_fraction: float = 0.2
+    """Share of the latents, from the first, that are high-level."""
+    contrastive_weight: float = 1.0
+    """Weight of the contrastive loss."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.high_fraction <= 1, "high_fraction must be above 0 and at most 1.")
+        require_positive(self, "contrastive_weight", or_zero=True)
+
+    @property
+    def aux_budget(self) -> int:
+        return self.aux_k or max(1, self.d_in // 2)
+
+    @property
+    def sample_length(self) -> int:
+        return 2
+
+
+class TSAE(Crosscoder):
+    """A per-token SAE trained on adjacent pairs, with codes z and z′ and h high-level latents:
+
+    loss = SE(x − x̂ from the first h latents) + SE(x − x̂)
+           + contrastive_weight · InfoNCE(z[:h], z′[:h]) + aux_weight · AuxK
+    """
+
+    config: TSAEConfig
+
+    def loss(self, batch: Batch, generator: Generator) -> Loss:
+        c = self.config
+        x, successor = batch.x[:, :1], batch.x[:, 1:]
+        h = max(1, round(c.high_fraction * c.d_sae))
+        codes, dead_estimate = self._encode_and_count(self._input(x), c.k_pos, len(x))
+        next_codes, _ = self._training_codes(self._input(successor), c.k_pos)
+        high = ops.decode(codes, self.W_dec, Block(slice(0, h)))[:, None] + self.b_dec
+        x_hat = high + ops.decode(codes, self.W_dec, Block(slice(h, None)))[:, None]
+        error = (mse_loss(high, x, reduction="sum") + mse_loss(x_hat, x, reduction="sum")) / len(x)
+        contrast = info_nce(codes.first_latents(h), next_codes.first_latents(h))
+        total = error + c.contrastive_weight * contrast + self._aux(x, x_hat, dead_estimate)
+        return Loss(total, 2 * len(x))

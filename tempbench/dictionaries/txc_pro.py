@@ -1,0 +1,112 @@
+"""TXC-pro: a temporal crosscoder with sampled slots, nested groups and a contrastive loss."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from torch import Generator, Tensor
+from torch.nn.functional import mse_loss
+
+from tempbench.activations.sampler import Batch
+from tempbench.dictionaries.base import ImpossibleError, Loss
+from tempbench.dictionaries.contrastive import info_nce, unit_rows
+from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
+from tempbench.errors import require, require_positive
+from tempbench.sparse import Codes, ops
+from tempbench.sparse.kernels import Block
+
+
+@dataclass(frozen=True, kw_only=True)
+class TXCProConfig(CrosscoderConfig):
+    selection: Literal["topk"] = "topk"
+    """A threshold learned on t_sample slots would not hold for a whole window."""
+    t_sample: int = 5
+    """Consecutive slots of the window that a training sample uses."""
+    groups: tuple[float, ...] = (0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1.0)
+    """Where each nested Matryoshka group ends, as a share of the latents."""
+    shifts: tuple[int, ...] = (1, 2)
+    """Distances between the windows that the contrastive loss pairs."""
+    high_fraction: float = 0.2
+    """Share of the latents, from the first, that the contrastive loss sees."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "t_sample")
+        require(0 < self.high_fraction <= 1, "high_fraction must be above 0 and at most 1.")
+        require(all(shift > 0 for shift in self.shifts), "shifts must be above 0.")
+        require(
+            self.groups[-1:] == (1,) and all(a < b for a, b in pairwise((0, *self.groups))),
+            f"groups must rise from above 0 to 1, as in 0.2,1; not {self.groups}.",
+        )
+        if self.t_sample > self.window:
+            raise ImpossibleError(
+                f"t_sample {self.t_sample} is longer than the window of {self.window}. "
+                f"Add --set t_sample={self.window}, or less."
+            )
+
+    @property
+    def sample_length(self) -> int:
+        return self.window + max(self.shifts, default=0)
+
+
+class TXCPro(Crosscoder):
+    """Each sample gives a window at shift Δ = 0 and one at each of `shifts`.
+
+    All of them are encoded and scored on the same t_sample consecutive slots, with a budget of
+    k_pos · t_sample. Inference uses every slot, with k_pos · window.
+
+        loss = Σ_Δ mean over groups g of SE(x^Δ − x̂^Δ from the latents up to g)
+               + Σ_{Δ>0} InfoNCE(cosines of z^0[:h] and z^Δ[:h]) / (1 + Δ) + aux_weight · AuxK
+    """
+
+    config: TXCProConfig
+
+    def loss(self, batch: Batch, generator: Generator) -> Loss:
+        c, n = self.config, len(batch.x)
+        starts = torch.randint(c.window - c.t_sample + 1, (n,), generator=generator)
+        # Samples with one start become neighbours, and are decoded from their columns alone.
+        starts, order = starts.sort(stable=True)
+        windows = self.windows(batch.x[order])
+        slots = (starts[:, None] + torch.arange(c.t_sample)).to(self.device)
+        mask = windows.new_zeros(n, c.window).scatter_(1, slots, 1).repeat_interleave(c.d_in, 1)
+        k, tokens, shifts = c.k_pos * c.t_sample, n * c.t_sample, (0, *c.shifts)
+
+        anchors, dead_estimate = self._encode_and_count(
+            self._input(windows[:, 0]) * mask, k, tokens
+        )
+        shifted = [self._training_codes(self._input(windows[:, s]) * mask, k)[0] for s in c.shifts]
+        together = Codes.join(
+            [replace(z, rows=z.rows * len(shifts) + i) for i, z in enumerate([anchors, *shifted])],
+            (n * len(shifts), c.d_sae),
+        )
+
+        total, anchor_hats = windows.new_zeros(()), []
+        edges = [0, *starts.bincount().cumsum(0).tolist()]
+        for start, (a, b) in enumerate(pairwise(edges)):
+            x = windows[a:b, shifts, start : start + c.t_sample].flatten(0, 1).flatten(1)
+            codes = together.row_range(a * len(shifts), b * len(shifts))
+            error, x_hat = self._nested_error(codes, x, start)
+            total = total + error / tokens
+            anchor_hats.append(x_hat[:: len(shifts)].detach())
+
+        h = max(1, int(c.high_fraction * c.d_sae))
+        high = unit_rows(anchors.first_latents(h))
+        for shift, partner in zip(c.shifts, shifted, strict=True):
+            total = total + info_nce(high, unit_rows(partner.first_latents(h))) / (1 + shift)
+
+        if dead_estimate is not None:
+            sampled = torch.arange(n, device=self.device)[:, None], slots
+            x_hat = torch.cat(anchor_hats).view(n, c.t_sample, c.d_in)
+            total = total + self._aux(windows[:, 0][sampled], x_hat, dead_estimate[sampled])
+        return Loss(total, tokens * len(shifts))
+
+    def _nested_error(self, codes: Codes, x: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """The summed squared error on t_sample slots, averaged over groups, and the full x̂."""
+        c = self.config
+        columns = slice(start * c.d_in, (start + c.t_sample) * c.d_in)
+        x_hat, errors = self.b_dec.flatten()[columns], []
+        for first, last in pairwise([0, *(int(share * c.d_sae) for share in c.groups)]):
+            x_hat = x_hat + ops.decode(codes, self.W_dec, Block(slice(first, last), columns))
+            errors.append(mse_loss(x_hat, x, reduction="sum"))
+        return torch.stack(errors).mean(), x_hat

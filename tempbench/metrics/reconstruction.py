@@ -1,0 +1,39 @@
+"""How much a reconstruction loses, of the activations and of the model's predictions."""
+
+from torch import Tensor
+
+
+class Unexplained:
+    """The fraction of variance unexplained, about each slot's mean over all batches."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._error = self._spread = 0.0
+        self._mean: Tensor | float = 0.0
+
+    def add(self, x: Tensor, x_hat: Tensor) -> None:
+        """Both are (windows, slots, d)."""
+        if not len(x):
+            return
+        x = x.double()
+        mean, total = x.mean(0), self.count + len(x)
+        shift = mean - self._mean
+        # Chan's update, which stays exact when the mean is far larger than the spread.
+        between = shift.square().sum() * self.count * len(x) / total
+        self._spread += ((x - mean).square().sum() + between).item()
+        self._error += (x - x_hat).square().sum().item()
+        self._mean, self.count = self._mean + shift * len(x) / total, total
+
+    def fraction(self) -> float:
+        """NaN, which the store records as no value, when there is no variance."""
+        return self._error / self._spread if self._spread else float("nan")
+
+
+def cross_entropy(log_probs: Tensor, targets: Tensor) -> float:
+    """Summed over positions, for log-probabilities (positions, vocabulary)."""
+    return -log_probs.gather(1, targets[:, None].long()).sum().item()
+
+
+def kl_divergence(reference: Tensor, other: Tensor) -> float:
+    """KL(reference ‖ other), summed over positions, for log-probabilities as above."""
+    return (reference.exp() * (reference - other)).where(reference.isfinite(), 0).sum().item()

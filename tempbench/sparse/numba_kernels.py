@@ -1,0 +1,198 @@
+"""The kernels on a CPU.
+
+Both sparse products walk the atoms in order, so the weights stream past once, and work on a
+tile of columns at a time, so the rows that they revisit stay in the L2 cache. Tiles do not
+depend on the number of threads, and so neither does any sum.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from numba import prange
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tempbench.sparse.codes import Codes
+from tempbench.sparse.kernels import BETA1, BETA2, EPS, Block, Kernels, Parameter
+
+Array = NDArray[Any]
+ByAtom = tuple[Array, Array, Array, Array]
+F = TypeVar("F", bound=Callable[..., Any])
+f32 = np.float32
+
+TILE_FLOATS = 128 * 1024
+
+
+def _compiled(parallel: bool) -> Callable[[F], F]:
+    # Sums may be reordered, which vectorises them, but NaN and infinity keep their meaning.
+    options = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "cache": True}
+    return cast(Callable[[F], F], numba.njit(parallel=parallel, **options))
+
+
+@_compiled(parallel=False)
+def _by_atom(rows: Array, indices: Array, values: Array, first: int, last: int) -> ByAtom:
+    """Counting sort of the non-zero entries: each atom's start, then entries, rows and values."""
+    starts = np.zeros(last - first + 1, np.int64)
+    for e in range(len(values)):
+        if values[e] != 0 and first <= indices[e] < last:
+            starts[indices[e] - first + 1] += 1
+    starts = np.cumsum(starts)
+    free, order = starts.copy(), np.empty(starts[-1], np.int64)
+    for e in range(len(values)):
+        if values[e] != 0 and first <= indices[e] < last:
+            order[free[indices[e] - first]] = e
+            free[indices[e] - first] += 1
+    return starts, order, rows[order], values[order]
+
+
+@_compiled(parallel=True)
+def _combine(
+    starts: Array, rows: Array, values: Array, weight: Array, left: int, tile: int, out: Array
+) -> None:
+    for t in prange(-(-out.shape[1] // tile)):
+        a, b = t * tile, min((t + 1) * tile, out.shape[1])
+        sums = np.zeros((len(out), b - a), f32)
+        for j in range(len(starts) - 1):
+            atom = weight[j, left + a : left + b]
+            for e in range(starts[j], starts[j + 1]):
+                r, v = np.uint64(rows[e]), values[e]
+                for c in range(len(atom)):
+                    sums[r, c] += v * atom[c]
+        for i in range(len(out)):
+            target = out[i, a:b]
+            for c in range(len(target)):
+                target[c] = sums[i, c]
+
+
+@_compiled(parallel=True)
+def _spread(
+    starts: Array,
+    rows: Array,
+    values: Array,
+    signal: Array,
+    grad: Array,
+    weight: Array,
+    left: int,
+    tile: int,
+    dots: Array,
+) -> None:
+    for t in prange(len(dots)):
+        a, b = t * tile, min((t + 1) * tile, signal.shape[1])
+        packed = np.empty((len(signal), b - a), f32)
+        for i in range(len(signal)):
+            source = signal[i, a:b]
+            for c in range(len(source)):
+                packed[i, c] = source[c]
+        for j in range(len(starts) - 1):
+            atom, target = weight[j, left + a : left + b], grad[j, left + a : left + b]
+            for e in range(starts[j], starts[j + 1]):
+                r, v = np.uint64(rows[e]), values[e]
+                if dots.shape[1]:
+                    dot = f32(0)
+                    for c in range(len(atom)):
+                        dot += packed[r, c] * atom[c]
+                        target[c] += v * packed[r, c]
+                    dots[t, e] = dot
+                else:
+                    for c in range(len(atom)):
+                        target[c] += v * packed[r, c]
+
+
+@_compiled(parallel=True)
+def _measure(weight: Array, grad: Array, project: bool, unscale: np.float32, out: Array) -> None:
+    for j in prange(len(grad)):
+        w, g = weight[j], grad[j]
+        square, along = f32(0), f32(0)
+        for c in range(len(g)):
+            square += (g[c] * unscale) * (g[c] * unscale)
+        if project and square != 0:
+            for c in range(len(g)):
+                along += g[c] * unscale * w[c]
+        out[0, j], out[1, j] = square, along
+
+
+@_compiled(parallel=True)
+def _update(
+    weight: Array,
+    grad: Array,
+    mean: Array,
+    square: Array,
+    along: Array,
+    factors: Array,
+    normalise: bool,
+) -> None:
+    unscale, clip, rate, correction = factors[0], factors[1], factors[2], factors[3]
+    for j in prange(len(grad)):
+        w, g, m, v, parallel = weight[j], grad[j], mean[j], square[j], along[j]
+        norm = f32(0)
+        for c in range(len(w)):
+            step = (g[c] * unscale - parallel * w[c]) * clip
+            first = f32(BETA1) * m[c] + f32(1 - BETA1) * step
+            second = f32(BETA2) * v[c] + f32(1 - BETA2) * step * step
+            # An idle atom's moments decay to subnormal numbers, on which many CPUs are slow.
+            first = first if abs(first) > f32(1e-30) else f32(0)
+            second = second if second > f32(1e-35) else f32(0)
+            moved = w[c] - rate * first / (np.sqrt(second) * correction + f32(EPS))
+            w[c], g[c], m[c], v[c] = moved, 0, first, second
+            norm += moved * moved
+        if normalise:
+            shrink = f32(1) / max(np.sqrt(norm), f32(EPS))
+            for c in range(len(w)):
+                w[c] *= shrink
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.detach().contiguous().numpy()
+
+
+def _prepare(codes: Codes, block: Block) -> tuple[ByAtom, int]:
+    """The block's entries in atom order, and the width of a tile."""
+    first, last, _ = block.atoms.indices(codes.n_latents)
+    arrays = _array(codes.rows), _array(codes.indices), _array(codes.values)
+    return _by_atom(*arrays, first, last), max(64, TILE_FLOATS // max(codes.n_rows, 1) // 64 * 64)
+
+
+class NumbaKernels(Kernels):
+    def __init__(self) -> None:
+        # Starting numba's threads resets the OpenMP thread count that it shares with torch.
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)
+
+    def combine(self, codes: Codes, weight: Tensor, block: Block) -> Tensor:
+        (starts, _, rows, values), tile = _prepare(codes, block)
+        left, right, _ = block.columns.indices(weight.shape[1])
+        out = weight.new_empty(codes.n_rows, right - left)
+        _combine(starts, rows, values, _array(weight[block.atoms]), left, tile, out.numpy())
+        return out
+
+    def spread(
+        self, codes: Codes, signal: Tensor, grad: Tensor, block: Block, weight: Tensor | None
+    ) -> Tensor | None:
+        (starts, order, rows, values), tile = _prepare(codes, block)
+        left, _, _ = block.columns.indices(grad.shape[1])
+        dots = np.empty((-(-signal.shape[1] // tile), 0 if weight is None else len(order)), f32)
+        target = grad[block.atoms].numpy()
+        atoms = target if weight is None else _array(weight[block.atoms])
+        _spread(starts, rows, values, _array(signal), target, atoms, left, tile, dots)
+        if weight is None:
+            return None
+        result = np.zeros(len(codes.values), f32)
+        result[order] = dots.sum(0)
+        return torch.from_numpy(result)
+
+    def measure(self, p: Parameter, unscale: Tensor) -> Tensor:
+        out = p.grad.new_empty(2, len(p.grad))
+        _measure(p.weight.numpy(), p.grad.numpy(), p.project, f32(unscale.item()), out.numpy())
+        return out
+
+    def update(self, p: Parameter, measured: Tensor, factors: Tensor) -> None:
+        scalars = factors.numpy()
+        if not scalars[-1]:
+            p.grad.zero_()
+            return
+        arrays = p.weight.numpy(), p.grad.numpy(), p.mean.numpy(), p.square.numpy()
+        _update(*arrays, measured.numpy()[1], scalars, p.normalise)

@@ -1,0 +1,1 @@
+"""The language model under study: find it, read a layer, write to a layer."""

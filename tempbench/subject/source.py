@@ -1,0 +1,65 @@
+"""Which weights a name stands for, exactly."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError
+
+from tempbench.errors import InputError, require
+
+_MODEL_FILES = {".bin", ".jinja", ".json", ".model", ".safetensors", ".txt"}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A Hub id, or the absolute path of a folder."""
+    revision: str
+    """The Hub commit, or a hash of the folder's files."""
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    @property
+    def hub_revision(self) -> str | None:
+        return None if self.is_folder else self.revision
+
+    def check_unchanged(self) -> None:
+        require(
+            not self.is_folder or _hash_folder(Path(self.name)) == self.revision,
+            f"The model in {self.name} has moved or changed since its activations were cached. "
+            "Put it back, or cache and train again.",
+        )
+
+
+def _hash_folder(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(p for p in folder.glob("*") if p.suffix in _MODEL_FILES):
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:40]
+
+
+def locate(name: str, adapter: bool = False) -> Source:
+    """Pin a Hub id or a folder to its present contents, without fetching any weights."""
+    kind, marker = ("adapter", "adapter_config.json") if adapter else ("model", "config.json")
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        require((folder / marker).is_file(), f"{name} has no {marker}, so it holds no {kind}.")
+        return Source(str(folder.resolve()), _hash_folder(folder))
+    access = f"accept its terms at https://huggingface.co/{name} and run `hf auth login`"
+    try:
+        return Source(name, Path(hf_hub_download(name, marker)).parent.name)
+    except GatedRepoError as error:
+        raise InputError(f"The {kind} {name} is gated: {access}.") from error
+    except HFValidationError as error:
+        raise InputError(f"The {kind} {name} is neither a folder nor a Hub id.") from error
+    except OSError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(
+            f"Cannot find the {kind} {name} as a folder or on the Hub ({cause}). Check the "
+            f"spelling and the network; if it is gated or private, {access}."
+        ) from error

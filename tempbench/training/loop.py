@@ -1,0 +1,117 @@
+"""A run from its first step to its weights file, through any number of interruptions."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from tempbench.activations.sampler import Batch
+from tempbench.dictionaries import Dictionary
+from tempbench.dictionaries.folder import CHECKPOINT, WEIGHTS
+from tempbench.errors import InputError
+from tempbench.files import write_tensors
+from tempbench.metrics.reconstruction import Unexplained
+from tempbench.training.trainer import Trainer
+
+CHECKPOINT_SECONDS = 180
+
+
+class Point(NamedTuple):
+    """A point of the training curve."""
+
+    step: int
+    loss: float
+    """The training loss of this step."""
+    nmse: float
+    """Held-out squared error over the variance about each slot's mean."""
+    l0: float
+    """Held-out active latents for each position or layer."""
+    dead: int | None
+    """Latents past the dead threshold."""
+
+
+class Observer(Protocol):
+    def stepped(self, point: Point | None) -> None:
+        """A step is done; every `eval_every` steps it comes with a point."""
+
+    def flush(self) -> None:
+        """A checkpoint follows, so the points up to here will not be made again."""
+
+
+def held_out_scores(dictionary: Dictionary, batch: Batch) -> tuple[float, float]:
+    """NMSE and L0 on the windows of a batch."""
+    real = batch.mask()[:, dictionary.config.window - 1 :]
+    codes, reconstruction, _ = dictionary.reconstruct(batch.x)
+    unexplained = Unexplained()
+    unexplained.add(dictionary.windows(batch.x)[real], reconstruction[real])
+    active = real.flatten()[codes.rows].sum() / real.sum() / dictionary.config.slots
+    return unexplained.fraction(), active.item()
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM, so that the loop can stop between two steps."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {n: signal.signal(n, lambda n, _: received.append(n)) for n in numbers if in_main}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _check(trainer: Trainer, losses: list[Tensor], checkpoint: Path) -> None:
+    finite = torch.stack(losses).isfinite().tolist()
+    if all(finite) and all(p.sum().isfinite() for p in trainer.dictionary.parameters()):
+        return
+    step = trainer.steps_done - len(finite) + 1 + [*finite[:-1], False].index(False)
+    kept = f"The last good checkpoint is {checkpoint}" if checkpoint.exists() else "Nothing is kept"
+    wider = ", --precision bf16 or fp32" if trainer.precision == "fp16" else ""
+    raise InputError(
+        f"The loss or its gradient became non-finite at step {step}. {kept}. "
+        f"Try a lower --lr{wider} or --set skip_outliers=true."
+    )
+
+
+def fit(trainer: Trainer, held_out: Batch, folder: Path, observer: Observer) -> None:
+    """Train to the last step and write the weights.
+
+    The caller removes the checkpoint, once it has recorded the result.
+    """
+    c, checkpoint = trainer.config, folder / CHECKPOINT
+    losses: list[Tensor] = []
+    saved_at = time.monotonic()
+    with _stop_requests() as stops:
+        while trainer.steps_done < c.steps:
+            losses.append(trainer.step())
+            step, stopping = trainer.steps_done, bool(stops)
+            measure = step % c.eval_every == 0 or step == c.steps
+            if c.checkpoint_every:
+                save = stopping or step % c.checkpoint_every == 0
+            else:
+                save = stopping or time.monotonic() - saved_at > CHECKPOINT_SECONDS
+            point = None
+            # Reading a loss waits for the GPU, so they are checked a batch at a time.
+            if measure or save or len(losses) == 100:
+                _check(trainer, losses, checkpoint)
+                if measure:
+                    scores = held_out_scores(trainer.dictionary, held_out)
+                    point = Point(step, losses[-1].item(), *scores, trainer.dictionary.n_dead())
+                losses.clear()
+            observer.stepped(point)
+            if save:
+                observer.flush()
+                trainer.save(checkpoint)
+                saved_at = time.monotonic()
+            if stopping:
+                raise KeyboardInterrupt
+    observer.flush()
+    write_tensors(folder / WEIGHTS, trainer.dictionary.state_dict())

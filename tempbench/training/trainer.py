@@ -1,0 +1,120 @@
+"""One training step, and the state that a checkpoint has to hold."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tempbench.activations.cache import Cache
+from tempbench.activations.sampler import Batch, Sampler
+from tempbench.devices import DTYPES, Precision, resolve_precision
+from tempbench.dictionaries import Dictionary, DictionaryConfig, build
+from tempbench.errors import require, require_positive
+from tempbench.files import read_tensors, write_tensors
+from tempbench.sparse.kernels import plain_pytorch
+from tempbench.training.optimiser import FusedAdam
+
+SMOKE_STEPS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Fields with `compare=False` leave the result as it is, and stay out of a run's key."""
+
+    steps: int = 20_000
+    batch_size: int = 1024
+    """Tokens, pairs, windows or sequences in a step, whichever the architecture reads."""
+    lr: float = 3e-4
+    warmup_steps: int = 1000
+    """The learning rate rises linearly over these steps, and then stays."""
+    seed: int = 42
+    skip_outliers: bool = False
+    """Train on no sample that holds an outlier token."""
+    precision: Precision = "auto"
+    """The precision of matrix products. Weights stay in fp32."""
+    kernels: Literal["auto", "torch"] = field(default="auto", compare=False)
+    """`torch` uses plain PyTorch in place of the compiled kernels."""
+    eval_every: int = field(default=100, compare=False)
+    """Steps between points of the held-out curve."""
+    checkpoint_every: int | None = field(default=None, compare=False)
+    """Steps between checkpoints; by default, one every three minutes."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "steps", "batch_size", "lr", "eval_every", "checkpoint_every")
+        require_positive(self, "warmup_steps", or_zero=True)
+        require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+
+
+def samples(
+    cache: Cache, dictionary: DictionaryConfig, config: TrainConfig, held_out: bool = False
+) -> Sampler:
+    sampler = Sampler(cache, dictionary.sample_length, held_out, config.skip_outliers)
+    require(
+        len(sampler),
+        f"No {'held-out' if held_out else 'training'} sequence of the cache has "
+        f"{dictionary.sample_length or 1} usable tokens in a row. Lower --window, or cache more "
+        "or longer texts.",
+    )
+    return sampler
+
+
+def untrained(dictionary: DictionaryConfig, config: TrainConfig, sampler: Sampler) -> Dictionary:
+    """The dictionary as it stands before the first step."""
+    module = build(dictionary, config.seed)
+    module.initialise(sampler.draw(config.batch_size, np.random.default_rng([config.seed, 0])))
+    return module
+
+
+class Trainer:
+    """Step s draws all its randomness from (seed, s), so a checkpoint needs no generator."""
+
+    def __init__(
+        self, dictionary: Dictionary, config: TrainConfig, sampler: Sampler, device: torch.device
+    ) -> None:
+        self.dictionary, self.config, self.device = dictionary.to(device), config, device
+        self.precision = resolve_precision(config.precision, device)
+        self.optimiser = FusedAdam(dictionary, dictionary.constraints(), self.precision == "fp16")
+        self.steps_done = self.tokens_seen = 0
+        self._sampler = sampler
+
+    def step(self) -> Tensor:
+        """Train on one batch. Returns the loss, or NaN if the gradients were unusable."""
+        c, step = self.config, self.steps_done
+        rng = np.random.default_rng([c.seed, step])
+
+        def draw(count: int) -> Batch:
+            return self._sampler.draw(count, rng, self.device)
+
+        batch = draw(c.batch_size)
+        generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
+        with plain_pytorch(c.kernels == "torch"):
+            with torch.autocast(self.device.type, DTYPES[self.precision], self.precision != "fp32"):
+                loss = self.dictionary.loss(batch, generator)
+            loss.total.backward(self.optimiser.scale.clone())
+            norm = self.optimiser.step(c.lr * min(1, (step + 1) / max(c.warmup_steps, 1)))
+            self.dictionary.after_step(step, draw, generator)
+        self.steps_done += 1
+        self.tokens_seen += loss.tokens
+        # An overflow is routine while a smaller loss scale can still cure it.
+        usable = norm.isfinite() | (self.optimiser.scale > 2**-16) & (self.precision == "fp16")
+        return torch.where(usable, loss.total.detach(), torch.nan)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        moments = {f"optimiser.{name}": t for name, t in self.optimiser.state().items()}
+        return self.dictionary.state_dict() | moments
+
+    def save(self, path: Path) -> None:
+        progress = torch.tensor([self.steps_done, self.tokens_seen])
+        write_tensors(path, self._tensors() | {"progress": progress})
+
+    def restore(self, path: Path) -> None:
+        saved = read_tensors(path)
+        if self.precision != "fp16":
+            # The run may have started on a GPU that needed loss scaling.
+            saved["optimiser.scale"] = self.optimiser.scale
+        for name, tensor in self._tensors().items():
+            tensor.copy_(saved[name])
+        self.steps_done, self.tokens_seen = saved["progress"].tolist()

@@ -1,0 +1,3 @@
+from tempbench_cli.app import main
+
+main()

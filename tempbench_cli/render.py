@@ -1,0 +1,84 @@
+"""Results on standard output, everything else on standard error. Text is never markup."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import rich.table
+import typer
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from stages.report.table import Table
+
+if TYPE_CHECKING:
+    from stages.sweep import Sweep
+    from store import Store
+
+WIDE = 10_000
+
+
+def _harmless(text: str) -> str:
+    """Control characters, which could drive the terminal, written out as escapes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: ascii(c[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    print(_harmless(message), file=sys.stderr)
+
+
+class Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
+
+
+def _cell(value: Any) -> Text:
+    text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    return Text(_harmless(text))
+
+
+def _grid(table: Table) -> rich.table.Table:
+    grid = rich.table.Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
+    for column in table.columns:
+        grid.add_column(_cell(column), overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(_cell, row))
+    return grid
+
+
+def show(tables: Iterable[Table]) -> None:
+    """A file or pipe gets whole lines. So does a terminal too narrow to fold them readably."""
+    for table in tables:
+        console = Console()
+        if not console.is_terminal or console.width < 10 * len(table.columns):
+            console = Console(width=WIDE)
+        if table.title:
+            console.print(_cell(table.title), style="bold", soft_wrap=True)
+        console.print(_grid(table))
+        for note in table.notes:
+            console.print(_cell(note), style="dim", soft_wrap=True)
+        console.print()
+
+
+def conclude(store: Store, sweep: Sweep, next_command: str, tables: Iterable[Table] = ()) -> None:
+    """End a stage: what it made, what it could not, and what to do next."""
+    from stages.status import describe
+
+    if sweep.listed:
+        show([Table(["work", "state"], sweep.listed)])
+    show([*describe(store, [work for work in sweep.done if work.path]), *tables])
+    for name, reason in sweep.skipped:
+        say(f"Skipped {name}: {reason}")
+    for name, reason in sweep.failed:
+        say(f"Failed {name}: {reason}")
+    if sweep.failed:
+        raise typer.Exit(1)
+    if sweep.done:
+        say(f"Next: {next_command}")
