@@ -35,7 +35,9 @@ class Dense:
     def __init__(self, config: Any, state: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         self.c, self.family = config, family_of(config)
         self.counters = {name: t.clone() for name, t in state.items() if "since_fired" in name}
-        self.w = {name: t.to(dtype, copy=True) for name, t in state.items() if t.is_floating_point()}
+        self.w = {
+            name: t.to(dtype, copy=True) for name, t in state.items() if t.is_floating_point()
+        }
         frozen = ("threshold", "scale", *["b_dec"] * (not getattr(config, "decoder_bias", True)))
         self.trained = {n: t.requires_grad_() for n, t in self.w.items() if not n.endswith(frozen)}
         self.atoms = [] if self.family == "tfa" else [t for n, t in self.w.items() if "W_dec" in n]
@@ -135,7 +137,9 @@ class Dense:
         x, c = batch.x.to(self.dtype), self.c
         if self.family == "tfa":
             assert batch.lengths is not None
-            return torch.cat([self.tfa(s[:n]) for s, n in zip(x, batch.lengths, strict=True)]).mean()
+            return torch.cat(
+                [self.tfa(s[:n]) for s, n in zip(x, batch.lengths, strict=True)]
+            ).mean()
         if self.family == "tsae":
             return self.tsae(x)
         if self.family == "txc-pro":

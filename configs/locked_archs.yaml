@@ -1,4 +1,5 @@
 # The architectures of "Crosscoding Through Time", appendix A.
+#   label, colour, marker   its look in every figure; colour-blind readers can tell them apart
 #   family    the class in tempbench.dictionaries; its config has the other defaults
 #   fixed     what makes it this architecture; it cannot be set
 #   defaults  what it uses unless told otherwise; `toy` replaces these on synthetic data
@@ -6,47 +7,63 @@
 
 topk:
   label: TopK SAE
+  colour: "#0072B2"
+  marker: "o"
   family: crosscoder
   fixed: {window: 1, n_layers: 1, plain: false}
   defaults: {subtract_bias: true}
 
 stacked:
   label: Stacked SAE
+  colour: "#56B4E9"
+  marker: "s"
   family: stacked
   fixed: {n_layers: 1, plain: false}
   defaults: {window: 5}
 
 tsae:
   label: T-SAE
+  colour: "#009E73"
+  marker: "^"
   family: tsae
   fixed: {window: 1, n_layers: 1, plain: false}
 
 tfa:
   label: TFA
+  colour: "#999933"
+  marker: "<"
   family: tfa
   fixed: {window: 1, n_layers: 1}
   defaults: {batch_size: 32}
 
 tfa-pos:
   label: TFA-pos
+  colour: "#CC79A7"
+  marker: "v"
   family: tfa
   fixed: {window: 1, n_layers: 1, positions: true}
   defaults: {batch_size: 32}
 
 mlc:
   label: MLC
+  colour: "#882255"
+  marker: "P"
   family: crosscoder
   fixed: {window: 1, plain: false}
   defaults: {n_layers: 5}
 
 txc-base:
   label: TXC-base
+  colour: "#D55E00"
+  marker: "D"
   family: crosscoder
   fixed: {n_layers: 1, plain: false}
   defaults: {window: 5}
 
 txc-pro:
   label: TXC-pro
+  colour: "#E69F00"
+  marker: "X"
   family: txc-pro
   fixed: {n_layers: 1, plain: false}
   defaults: {window: 10}
@@ -54,6 +71,8 @@ txc-pro:
 
 sae-arditi:
   label: SAE-arditi
+  colour: "#332288"
+  marker: "h"
   family: crosscoder
   fixed: {window: 1, n_layers: 1, plain: true, aux_weight: 0, aux_k: null}
   defaults: {subtract_bias: true, d_sae: 32768, k_pos: 128}

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
@@ -17,12 +17,12 @@ RECORD_SECONDS = 5
 
 
 def bar(
-    label: str, total: int | None, unit: str, items: Iterable[T] | None = None, done: int = 0
+    label: str, total: int | None, unit: str, items: Iterable[T] = (), done: int = 0
 ) -> "tqdm[T]":
     """A progress bar with rate and time left. In a log file it prints seldom."""
     interval = 0.2 if sys.stderr.isatty() else 20
     options: dict[str, Any] = {"mininterval": interval, "maxinterval": 60, "delay": 1}
-    return tqdm(items or None, label, total, unit=f" {unit}", initial=done, **options)  # type: ignore[arg-type]
+    return tqdm(items, label, total, unit=f" {unit}", initial=done, **options)
 
 
 class Progress:
@@ -30,14 +30,14 @@ class Progress:
 
     def __init__(self, job: Job, total: int, unit: str, done: int = 0) -> None:
         self.bar: tqdm[None] = bar(
-            job.request.name or job.request.default_name, total, unit, None, done
+            job.request.name or job.request.default_name, total, unit, (), done
         )
         self.pending: dict[str, list[dict[str, Any]]] = {}
         """Rows to record along with the position, by table."""
         self._job, self._done, self._total = job, done, total
         self._recorded_at = time.monotonic()
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -7,12 +7,14 @@ trained since that step. Either can name its own instead, with `cache` or `runs`
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stages import cache, train
 from stages.eval import evaluate_runs, make_suite, named_runs
 from stages.progress import log
 from stages.recipe_file import Step, read_recipe
+from stages.report.folder import write_report
 from stages.report.leaderboards import leaderboards
 from stages.report.table import Table
 from stages.settings import Settings, as_text, choose, make
@@ -36,7 +38,7 @@ class Course:
 
 @dataclass(frozen=True)
 class _ReportConfig:
-    pass
+    out: str | None = None
 
 
 def _cache(course: Course, settings: Settings) -> None:
@@ -81,6 +83,8 @@ def _report(course: Course, settings: Settings) -> None:
     if not course.dry_run:
         protocols = {work.facts.get("protocol", "") for work in course.sweep.done}
         course.tables = leaderboards(course.store, protocols if any(protocols) else None)
+        if out := make(_ReportConfig, settings).out:
+            write_report(course.store, Path(out).expanduser())
 
 
 class _Stage(NamedTuple):

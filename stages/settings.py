@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -19,6 +19,9 @@ Settings = Mapping[str, Any]
 C = TypeVar("C")
 
 MAX_CELLS = 10_000
+
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def nearest(word: str, known: Collection[str]) -> str:
@@ -33,9 +36,8 @@ def choose(table: Mapping[str, C], name: object, what: str) -> C:
     return table[str(name)]
 
 
-@cache
 def field_types(*configs: type) -> dict[str, Any]:
-    return {name: kind for config in configs for name, kind in get_type_hints(config).items()}
+    return {name: kind for config in configs for name, kind in _hints(config).items()}
 
 
 def parse(name: str, value: Any, kind: Any) -> Any:
@@ -49,7 +51,7 @@ def parse(name: str, value: Any, kind: Any) -> Any:
     elif isinstance(value, bool) and bool not in (kind, *get_args(kind)):
         value = str(value)
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return _adapter(kind).validate_python(value)
     except ValidationError as error:
         raise InputError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from error
 

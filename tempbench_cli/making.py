@@ -1,4 +1,4 @@
-"""The commands that make caches, runs and scores."""
+"""The commands that make caches and runs."""
 
 import shlex
 from typing import Annotated
@@ -13,7 +13,10 @@ from tempbench_cli.render import conclude
 
 def cache(
     context: typer.Context,
-    model: Annotated[str, Argument(help="An alias such as gemma-2-2b-it, a Hub id or a folder.")],
+    model: Annotated[
+        str,
+        Argument(help="An alias such as gemma-2-2b-it, a Hub id, a folder, denoising or coupling."),
+    ],
     layer: Annotated[
         str | None, Option(metavar="L", help="A block's output, from 0: 13, or a range 11-15.")
     ] = None,
@@ -29,8 +32,8 @@ def cache(
     dry_run: options.DryRun = False,
     store: options.StoreOption = None,
 ) -> None:
-    """Store a model's activations on a corpus (FineWeb by default)."""
-    import stages.cache
+    """Store a model's activations on a corpus, or a synthetic bench."""
+    import stages.cache.synthetic
 
     values = settings(
         assignments,
@@ -46,7 +49,8 @@ def cache(
     opened = open_store(context, store)
     sweep = stages.cache.cache(opened, values, dry_run)
     made = shlex.quote(sweep.done[-1].name) if sweep.done else ""
-    conclude(opened, sweep, f"tempbench train topk,txc-base --cache {made}")
+    budget = 2 if model in stages.cache.synthetic.BENCHES else 20
+    conclude(opened, sweep, f"tempbench train topk,txc-base --k-pos {budget} --cache {made}")
 
 
 def train(
@@ -99,26 +103,9 @@ def train(
         name=name,
     )
     opened = open_store(context, store)
-    conclude(opened, stages.train.train(opened, values, dry_run), "tempbench eval core")
-
-
-def eval(
-    context: typer.Context,
-    suite: Annotated[str, Argument(help="core.")],
-    runs: Annotated[
-        list[str] | None, Argument(help="By default every finished run that suits the suite.")
-    ] = None,
-    assignments: options.Set = None,
-    store: options.StoreOption = None,
-) -> None:
-    """Score runs on a suite."""
-    from stages.eval import evaluate
-    from stages.report.leaderboards import leaderboards
-
-    opened = open_store(context, store)
-    sweep = evaluate(opened, suite, runs or [], settings(assignments))
-    protocols = {work.facts["protocol"] for work in sweep.done}
-    conclude(opened, sweep, "tempbench report", leaderboards(opened, protocols))
+    sweep = stages.train.train(opened, values, dry_run)
+    facts = opened.find("cache", sweep.done[0].inputs[0]).facts if sweep.done else {}
+    conclude(opened, sweep, f"tempbench eval {facts.get('bench', 'core')}")
 
 
 def run(

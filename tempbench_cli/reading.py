@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -81,9 +82,13 @@ def report(
     form: Annotated[
         Format, typer.Option("--format", help="The form of a query's result.")
     ] = "table",
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also draw the figures into this folder.")
+    ] = None,
     store: options.StoreOption = None,
 ) -> None:
-    """Print the leaderboards, or query the store."""
+    """Print the leaderboards, draw the figures, or query the store."""
+    require(sql is None or out is None, "Give --sql or --out, not both. Save a result with `>`.")
     opened = options.open_store(context, store)
     if sql == "" and sys.stdin.isatty():
         _prompt(opened, form)
@@ -96,6 +101,10 @@ def report(
         show(tables := leaderboards(opened) if opened.exists() else [])
         if not tables:
             say(f"There are no scores in {opened.root} yet. `tempbench eval` makes them.")
+        elif out:
+            from stages.report.folder import write_report
+
+            write_report(opened, out.expanduser())
 
 
 def status(context: typer.Context, store: options.StoreOption = None) -> None:

@@ -41,7 +41,6 @@ class CacheConfig:
     adapter: str | None = field(default=None, compare=False)
     data: str = field(default="fineweb", compare=False)
     text_column: str = field(default="text", compare=False)
-    name: str | None = field(default=None, compare=False)
     sequences: int = 24_000
     """Both splits together."""
     context: int = 128
@@ -148,7 +147,7 @@ class Corpus:
                 yield Entry(row, Tokens(*tokens), held_out=digest < self._cut)
 
 
-def plan(store: Store, config: CacheConfig) -> Cell:
+def plan(store: Store, config: CacheConfig, given_name: str | None) -> Cell:
     data = open_data(config.data)
     subject = named_subject(config.model, config.adapter, config.model_dtype)
     subject.check(config.layers, config.context)
@@ -170,7 +169,7 @@ def plan(store: Store, config: CacheConfig) -> Cell:
         key=key,
         kind="cache",
         default_name=name,
-        name=config.name,
+        name=given_name,
         config=asdict(config),
         facts=facts,
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from stages.eval.core import Core
 from stages.eval.suite import Run, Suite
+from stages.eval.synthetic import Coupling, Denoising
 from stages.progress import log
 from stages.settings import Settings, as_text, changed, choose, make, make_key, make_name
 from stages.sweep import Cell, Sweep, perform_all
@@ -13,7 +14,7 @@ from store import Request, Store, Work
 from tempbench.devices import default_device, describe
 from tempbench.errors import InputError, require
 
-SUITES: dict[str, type[Suite[Any]]] = {"core": Core}
+SUITES: dict[str, type[Suite[Any]]] = {"core": Core, "denoising": Denoising, "coupling": Coupling}
 
 
 def make_suite(store: Store, name: str, settings: Settings) -> Suite[Any]:

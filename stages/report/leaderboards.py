@@ -44,6 +44,14 @@ BOARDS = {
         lower_is_better=True,
         note="fvu_inliers leaves out the windows with an outlier token, which can dominate fvu.",
     ),
+    "denoising": Board(
+        [Column(metric) for metric in ("r2_global", "r2_local", "r_global", "r_local", "auc")],
+        note="`emissions` is the ceiling for any per-token code, and `bayes` for any code at all.",
+    ),
+    "coupling": Board(
+        [Column("gauc"), Column("eauc")],
+        note="`mean` has the data's mean as its only atom. A perfect match scores 0.990.",
+    ),
 }
 
 _SCORES = """

@@ -22,6 +22,8 @@ FORMAT = 1
 MANIFEST = "cache.json"
 OUTLIER_FACTOR = 5
 MEDIAN_SAMPLE = 1 << 20
+SHARD_VALUES = 1 << 25
+"""Activation values in a shard of one layer. It bounds memory and the work lost to a crash."""
 
 
 class Index(NamedTuple):

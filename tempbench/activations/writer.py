@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tempbench.activations.cache import Index, Manifest, shard_path, write_manifest, write_shard
+from tempbench.activations.cache import (
+    SHARD_VALUES,
+    Index,
+    Manifest,
+    shard_path,
+    write_manifest,
+    write_shard,
+)
 from tempbench.subject.model import Subject
 from tempbench.subject.tokens import Tokens
-
-SHARD_VALUES = 1 << 25
-"""Activation values in a shard of one layer. It bounds memory and the work lost to a crash."""
 
 
 class Entry(NamedTuple):

@@ -33,7 +33,7 @@ class Stacked(Dictionary):
     def __init__(self, config: StackedConfig, generator: Generator) -> None:
         super().__init__()
         self.config = config
-        single = CrosscoderConfig(**asdict(config) | {"window": 1})
+        single = CrosscoderConfig(**asdict(replace(config, window=1)))
         self.saes = [Crosscoder(single, generator) for _ in range(config.window)]
         self.slot = nn.ModuleList(self.saes)
 

@@ -6,6 +6,7 @@ depend on the number of threads, and so neither does any sum.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -23,7 +24,8 @@ ByAtom = tuple[Array, Array, Array, Array]
 F = TypeVar("F", bound=Callable[..., Any])
 f32 = np.float32
 
-TILE_FLOATS = 128 * 1024
+TILE = 256
+LARGE_FLOATS = 1 << 22
 
 
 def _compiled(parallel: bool) -> Callable[[F], F]:
@@ -34,31 +36,38 @@ def _compiled(parallel: bool) -> Callable[[F], F]:
 
 @_compiled(parallel=False)
 def _by_atom(rows: Array, indices: Array, values: Array, first: int, last: int) -> ByAtom:
-    """Counting sort of the non-zero entries: each atom's start, then entries, rows and values."""
-    starts = np.zeros(last - first + 1, np.int64)
+    """Sort the non-zero entries by atom, padding each atom's with zeros to a multiple of four.
+
+    Returns each atom's start, and for each place its entry (−1 for padding), row and value.
+    """
+    counts = np.zeros(last - first + 1, np.int64)
     for e in range(len(values)):
         if values[e] != 0 and first <= indices[e] < last:
-            starts[indices[e] - first + 1] += 1
-    starts = np.cumsum(starts)
-    free, order = starts.copy(), np.empty(starts[-1], np.int64)
+            counts[indices[e] - first + 1] += 1
+    starts = np.cumsum((counts + 3) // 4 * 4)
+    free, order = starts.copy(), np.full(starts[-1], -1)
+    sorted_rows, sorted_values = np.zeros(starts[-1], np.uint32), np.zeros(starts[-1], f32)
     for e in range(len(values)):
         if values[e] != 0 and first <= indices[e] < last:
-            order[free[indices[e] - first]] = e
+            place = free[indices[e] - first]
+            order[place], sorted_rows[place], sorted_values[place] = e, rows[e], values[e]
             free[indices[e] - first] += 1
-    return starts, order, rows[order], values[order]
+    return starts, order, sorted_rows, sorted_values
 
 
 @_compiled(parallel=True)
 def _combine(
-    starts: Array, rows: Array, values: Array, weight: Array, left: int, tile: int, out: Array
+    starts: Array, rows: Array, values: Array, weight: Array, left: int, out: Array
 ) -> None:
-    for t in prange(-(-out.shape[1] // tile)):
-        a, b = t * tile, min((t + 1) * tile, out.shape[1])
+    for t in prange(-(-out.shape[1] // TILE)):
+        a, b = t * TILE, min((t + 1) * TILE, out.shape[1])
         sums = np.zeros((len(out), b - a), f32)
         for j in range(len(starts) - 1):
             atom = weight[j, left + a : left + b]
             for e in range(starts[j], starts[j + 1]):
-                r, v = np.uint64(rows[e]), values[e]
+                r, v = rows[e], values[e]
+                if v == 0:
+                    break
                 for c in range(len(atom)):
                     sums[r, c] += v * atom[c]
         for i in range(len(out)):
@@ -76,11 +85,10 @@ def _spread(
     grad: Array,
     weight: Array,
     left: int,
-    tile: int,
     dots: Array,
 ) -> None:
     for t in prange(len(dots)):
-        a, b = t * tile, min((t + 1) * tile, signal.shape[1])
+        a, b = t * TILE, min((t + 1) * TILE, signal.shape[1])
         packed = np.empty((len(signal), b - a), f32)
         for i in range(len(signal)):
             source = signal[i, a:b]
@@ -88,17 +96,25 @@ def _spread(
                 packed[i, c] = source[c]
         for j in range(len(starts) - 1):
             atom, target = weight[j, left + a : left + b], grad[j, left + a : left + b]
-            for e in range(starts[j], starts[j + 1]):
-                r, v = np.uint64(rows[e]), values[e]
+            # Four entries at a time share each load of the atom and store of its gradient.
+            for e in range(starts[j], starts[j + 1], 4):
+                r0, r1, r2, r3 = rows[e], rows[e + 1], rows[e + 2], rows[e + 3]
+                v0, v1, v2, v3 = values[e], values[e + 1], values[e + 2], values[e + 3]
+                for c in range(len(atom)):
+                    target[c] += (
+                        v0 * packed[r0, c]
+                        + v1 * packed[r1, c]
+                        + v2 * packed[r2, c]
+                        + v3 * packed[r3, c]
+                    )
                 if dots.shape[1]:
-                    dot = f32(0)
+                    d0 = d1 = d2 = d3 = f32(0)
                     for c in range(len(atom)):
-                        dot += packed[r, c] * atom[c]
-                        target[c] += v * packed[r, c]
-                    dots[t, e] = dot
-                else:
-                    for c in range(len(atom)):
-                        target[c] += v * packed[r, c]
+                        d0 += packed[r0, c] * atom[c]
+                        d1 += packed[r1, c] * atom[c]
+                        d2 += packed[r2, c] * atom[c]
+                        d3 += packed[r3, c] * atom[c]
+                    dots[t, e], dots[t, e + 1], dots[t, e + 2], dots[t, e + 3] = d0, d1, d2, d3
 
 
 @_compiled(parallel=True)
@@ -148,11 +164,10 @@ def _array(tensor: Tensor) -> Array:
     return tensor.detach().contiguous().numpy()
 
 
-def _prepare(codes: Codes, block: Block) -> tuple[ByAtom, int]:
-    """The block's entries in atom order, and the width of a tile."""
+def _sorted(codes: Codes, block: Block) -> ByAtom:
     first, last, _ = block.atoms.indices(codes.n_latents)
     arrays = _array(codes.rows), _array(codes.indices), _array(codes.values)
-    return _by_atom(*arrays, first, last), max(64, TILE_FLOATS // max(codes.n_rows, 1) // 64 * 64)
+    return _by_atom(*arrays, first, last)
 
 
 class NumbaKernels(Kernels):
@@ -162,27 +177,48 @@ class NumbaKernels(Kernels):
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """oneDNN's product: torch's default, MKL, is a third slower on AMD processors."""
+        if not torch.backends.mkldnn.is_available() or torch.is_autocast_enabled("cpu"):
+            return super().linear(x, weight, bias)
+        product = partial(
+            torch.ops.mkldnn._linear_pointwise,
+            W=weight,
+            B=bias,
+            attr="none",
+            scalars=[],
+            algorithm="",
+        )
+        size = max(256, LARGE_FLOATS // len(weight))
+        if len(x) <= size:
+            return cast(Tensor, product(x))
+        # NumPy asks for huge pages, so a large result costs few page faults.
+        out = torch.from_numpy(np.empty((len(x), len(weight)), f32))
+        for part, target in zip(x.split(size), out.split(size), strict=True):
+            target.copy_(product(part))
+        return out
+
     def combine(self, codes: Codes, weight: Tensor, block: Block) -> Tensor:
-        (starts, _, rows, values), tile = _prepare(codes, block)
+        starts, _, rows, values = _sorted(codes, block)
         left, right, _ = block.columns.indices(weight.shape[1])
         out = weight.new_empty(codes.n_rows, right - left)
-        _combine(starts, rows, values, _array(weight[block.atoms]), left, tile, out.numpy())
+        _combine(starts, rows, values, _array(weight[block.atoms]), left, out.numpy())
         return out
 
     def spread(
         self, codes: Codes, signal: Tensor, grad: Tensor, block: Block, weight: Tensor | None
     ) -> Tensor | None:
-        (starts, order, rows, values), tile = _prepare(codes, block)
+        starts, order, rows, values = _sorted(codes, block)
         left, _, _ = block.columns.indices(grad.shape[1])
-        dots = np.empty((-(-signal.shape[1] // tile), 0 if weight is None else len(order)), f32)
+        dots = np.empty((-(-signal.shape[1] // TILE), 0 if weight is None else len(order)), f32)
         target = grad[block.atoms].numpy()
         atoms = target if weight is None else _array(weight[block.atoms])
-        _spread(starts, rows, values, _array(signal), target, atoms, left, tile, dots)
+        _spread(starts, rows, values, _array(signal), target, atoms, left, dots)
         if weight is None:
             return None
-        result = np.zeros(len(codes.values), f32)
+        result = np.zeros(len(codes.values) + 1, f32)
         result[order] = dots.sum(0)
-        return torch.from_numpy(result)
+        return torch.from_numpy(result[:-1])
 
     def measure(self, p: Parameter, unscale: Tensor) -> Tensor:
         out = p.grad.new_empty(2, len(p.grad))

@@ -34,7 +34,11 @@ def _same_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
 
 
-class _Encode(Function):
+class _Op(Function):
+    apply: Callable[..., Any]
+
+
+class _Encode(_Op):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, select: Select, watch: Tensor
@@ -63,7 +67,7 @@ class _Encode(Function):
         return d_x, None if weight.is_leaf else d_weight, d_bias, None, None
 
 
-class _Decode(Function):
+class _Decode(_Op):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, codes: Codes, block: Block) -> Tensor:
         ctx.kernels, ctx.autocast = kernels_for(weight), _same_autocast(weight)
@@ -80,7 +84,7 @@ class _Decode(Function):
         return d_values, None if weight.is_leaf else d_weight, None, None
 
 
-class _Atoms(Function):
+class _Atoms(_Op):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, indices: Tensor) -> Tensor:
         ctx.save_for_backward(weight, indices)

@@ -48,7 +48,7 @@ class FusedAdam:
         kernels, unscale = kernels_for(self.scale), 1 / self.scale
         measured = [kernels.measure(p, unscale) for p in self._parameters.values()]
         squares, along = torch.cat(measured, 1)
-        norm = (squares - along.square()).clamp(min=0).sum().sqrt()
+        norm: Tensor = (squares - along.square()).clamp(min=0).sum().sqrt()
         finite = norm.isfinite()
         self._updates += finite
         count = self._updates.clamp(min=1).double()

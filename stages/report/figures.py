@@ -1,0 +1,57 @@
+"""What all figures share: one colour for each architecture, and text that stays text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from stages.configs import shipped
+
+Row = dict[str, Any]
+
+STYLE: dict[Any, Any] = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlesize": 10,
+    "figure.constrained_layout.use": True,
+    "font.size": 9,
+    "legend.fontsize": 8,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+    "savefig.dpi": 200,
+    "text.parse_math": False,
+}
+CONTROL_COLOUR = "#555555"
+
+
+class Plot(NamedTuple):
+    """Figures drawn from one query."""
+
+    name: str
+    sql: str
+    draw: Callable[[list[Row]], Iterator[tuple[str, Figure]]]
+    """Given at least one row, yields each figure with a suffix for its name, which may be empty."""
+
+
+class Look(NamedTuple):
+    label: str
+    colour: str
+    marker: str
+    order: int
+
+
+def look(arch: str) -> Look:
+    table = shipped("locked_archs")
+    entry = table[arch]
+    return Look(entry["label"], entry["colour"], entry["marker"], list(table).index(arch))
+
+
+def without_smoke(rows: Sequence[Row]) -> list[Row]:
+    """Smoke runs are drawn only if there is nothing else. `mark_smoke` then says so."""
+    real = any(row["smoke"] is False for row in rows)
+    return [row for row in rows if not (real and row["smoke"])]
+
+
+def mark_smoke(figure: Figure, rows: Sequence[Row]) -> None:
+    if any(row["smoke"] for row in rows):
+        figure.suptitle("Smoke runs of under 1,000 steps: not for publication", color="#D55E00")

@@ -1,0 +1,84 @@
+"""The factorised process behind both benches: independent chains, OR gates and noise."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tempbench.errors import require
+from tempbench.synthetic.hmm import HMM, Sample
+
+Floats = NDArray[np.float64]
+MAX_HMM_ENTRIES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Two-state Markov chains, each on with probability π and with self-correlation ρ.
+
+    A feature fires with probability p_B when any of its parent chains is on, and p_A otherwise.
+    """
+
+    coupling: NDArray[np.bool_]
+    """(features, chains): which chains are a feature's parents."""
+    pi: float
+    rho: float
+    p_A: float
+    p_B: float
+
+    def __post_init__(self) -> None:
+        require(0 < self.pi < 1, f"pi must be between 0 and 1, not {self.pi}.")
+        require(0 <= self.rho < 1, f"rho must be at least 0 and below 1, not {self.rho}.")
+        for name, value in (("p_A", self.p_A), ("p_B", self.p_B)):
+            require(0 <= value <= 1, f"{name} must be from 0 to 1, not {value}.")
+
+    @property
+    def _start(self) -> Floats:
+        return np.array([1 - self.pi, self.pi])
+
+    @property
+    def _transition(self) -> Floats:
+        """(2, 2): a chain keeps its state with probability ρ, or else draws a new one."""
+        return self.rho * np.eye(2) + (1 - self.rho) * self._start
+
+    def _rates(self, states: NDArray[np.bool_]) -> Floats:
+        return np.where(states @ self.coupling.T.astype(np.float32) > 0, self.p_B, self.p_A)
+
+    def sample(self, sequences: int, length: int, rng: np.random.Generator) -> Sample:
+        states = np.empty((sequences, length, self.coupling.shape[1]), bool)
+        for t in range(length):
+            on = self._transition[states[:, t - 1].astype(int), 1] if t else self.pi
+            states[:, t] = rng.random(states[:, t].shape) < on
+        rates = self._rates(states)
+        return Sample(states, rng.random(rates.shape) < rates)
+
+    def posterior(self, firings: NDArray[np.bool_]) -> Floats:
+        """Pr(chain on | the whole sequence), by forward-backward: (sequences, positions, chains).
+
+        The chains only stay independent given the firings if each has one feature to itself.
+        """
+        one_each = np.array_equal(self.coupling, np.eye(len(self.coupling)))
+        require(one_each, "The posterior factorises only when the coupling is the identity.")
+        rates = np.array([self.p_A, self.p_B])
+        evidence = np.where(firings[..., None], rates, 1 - rates).swapaxes(0, 1)
+        forward, backward = np.empty_like(evidence), np.ones_like(evidence)
+        for t in range(len(evidence)):
+            forward[t] = evidence[t] * (forward[t - 1] @ self._transition if t else self._start)
+            forward[t] /= forward[t].sum(-1, keepdims=True)
+        for t in reversed(range(len(evidence) - 1)):
+            backward[t] = (evidence[t + 1] * backward[t + 1]) @ self._transition.T
+            backward[t] /= backward[t].sum(-1, keepdims=True)
+        both = (forward * backward).swapaxes(0, 1)
+        result: Floats = both[..., 1] / both.sum(-1)
+        return result
+
+    def to_hmm(self) -> HMM:
+        """The same process in the general form, which has 2^chains states and 2^features masks."""
+        features, chains = self.coupling.shape
+        require(2 ** (features + 2 * chains) <= MAX_HMM_ENTRIES, "The general form is too large.")
+        states, masks = (np.array(list(product((0, 1), repeat=n))) for n in (chains, features))
+        moves = self._transition[states[:, None], states[None]].prod(-1)
+        rates = self._rates(states.astype(bool))
+        emissions = np.where(masks[:, None], rates, 1 - rates).prod(-1)
+        return HMM(self._start[states].prod(-1), emissions[..., None] * moves, masks)

@@ -1,0 +1,77 @@
+"""The general edge-emitting hidden Markov model over firing masks."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tempbench.errors import require
+
+
+class Sample(NamedTuple):
+    states: NDArray[Any]
+    """(sequences, positions), or with a last axis of chains: the state at each emission."""
+    firings: NDArray[np.bool_]
+    """(sequences, positions, features)"""
+
+
+class HMM:
+    """transitions[x, h, h′] = Pr(next state h′ and firing mask masks[x] | state h), so that
+
+        Pr(a_1 … a_T) = initial · transitions[a_1] ⋯ transitions[a_T] · 1
+
+    `initial` is (states,), `transitions` (symbols, states, states) and `masks` (symbols,
+    features). A mask that is not listed has probability zero.
+    """
+
+    def __init__(self, initial: ArrayLike, transitions: ArrayLike, masks: ArrayLike) -> None:
+        self.initial = np.asarray(initial, float)
+        self.transitions = np.asarray(transitions, float)
+        self.masks = np.asarray(masks, bool)
+        states = self.initial.shape
+        require(
+            self.initial.ndim == 1
+            and self.masks.ndim == 2
+            and self.transitions.shape == (len(self.masks), *states, *states),
+            "Expected the shapes (states,), (symbols, states, states) and (symbols, features), "
+            f"not {states}, {self.transitions.shape} and {self.masks.shape}.",
+        )
+        require(
+            (self.initial >= 0).all() and np.isclose(self.initial.sum(), 1),
+            "`initial` must hold probabilities that sum to 1.",
+        )
+        require(
+            (self.transitions >= 0).all() and np.allclose(self.transitions.sum((0, 2)), 1),
+            "From each state, `transitions` must sum to 1 over symbols and next states.",
+        )
+        require(len(np.unique(self.masks, axis=0)) == len(self.masks), "A mask is listed twice.")
+
+    def sample(self, sequences: int, length: int, rng: np.random.Generator) -> Sample:
+        n = len(self.initial)
+        edges = self.transitions.transpose(1, 0, 2).reshape(n, -1).cumsum(1)
+        edges /= edges[:, -1:]
+        states, symbols = np.empty((2, sequences, length), int)
+        state = rng.choice(n, sequences, p=self.initial / self.initial.sum())
+        for t in range(length):
+            states[:, t] = state
+            symbols[:, t], state = np.divmod((rng.random((sequences, 1)) >= edges[state]).sum(1), n)
+        return Sample(states, self.masks[symbols])
+
+    def log_probability(self, firings: ArrayLike) -> float:
+        """Of one sequence of masks (positions, features)."""
+        sequence = np.asarray(firings, bool)
+        require(
+            sequence.shape[1:] == self.masks.shape[1:],
+            f"Expected (positions, {self.masks.shape[1]}), not {sequence.shape}.",
+        )
+        belief, total = self.initial, 0.0
+        for mask in sequence:
+            belief = belief @ self.transitions[(self.masks == mask).all(1)].sum(0)
+            if not belief.any():
+                return -np.inf
+            total += np.log(belief.sum())
+            belief = belief / belief.sum()
+        return total
+
+    def probability(self, firings: ArrayLike) -> float:
+        return float(np.exp(self.log_probability(firings)))

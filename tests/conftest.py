@@ -1,0 +1,102 @@
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import tiny
+
+from tempbench_cli.app import main
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+class Cli:
+    """Runs `tempbench` in this process, on a store of its own."""
+
+    def __init__(self, store, capsys):
+        self.store, self._capsys = store, capsys
+
+    def attempt(self, *arguments):
+        self._capsys.readouterr()
+        with pytest.raises(SystemExit) as end:
+            main(["--store", str(self.store), *map(str, arguments)])
+        return Finished(end.value.code or 0, *self._capsys.readouterr())
+
+    def __call__(self, *arguments):
+        result = self.attempt(*arguments)
+        assert result.code == 0, result.err
+        return result
+
+    def refused(self, *arguments):
+        """The message of a command that must fail and leave the store as it was."""
+        before = self._contents()
+        result = self.attempt(*arguments)
+        assert result.code != 0, result.out
+        assert "Traceback" not in result.err
+        assert self._contents() == before
+        return result.err
+
+    def _contents(self):
+        return {
+            path: path.stat().st_mtime_ns
+            for path in self.store.rglob("*.*")
+            if path.suffix != ".lock"
+        }
+
+    def sql(self, query):
+        return json.loads(self("report", "--sql", query, "--format", "json").out)
+
+    def folder(self, view, name):
+        """The folder of a row of `runs` or `caches`."""
+        [row] = self.sql(f"SELECT path FROM {view} WHERE {view[:-1]} = '{name}'")
+        return self.store / row["path"]
+
+    def command(self, *arguments):
+        """The same call, for a process of its own."""
+        start = [sys.executable, "-m", "tempbench_cli", "--store", str(self.store)]
+        return [*start, *map(str, arguments)]
+
+
+@pytest.fixture
+def cli(tmp_path, capsys):
+    return Cli(tmp_path / "store", capsys)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models(kind)` gives the folder of a tiny random model, with its tokenizer."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(kind="gpt_neox"):
+        return root / kind if (root / kind).exists() else tiny.save_model(kind, root / kind)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return tiny.write_jsonl(
+        tmp_path_factory.mktemp("data") / "corpus.jsonl", [{"text": t} for t in tiny.texts(60)]
+    )
+
+
+@pytest.fixture
+def cached(cli, models, corpus):
+    """A command line whose store has a cache named `tiny`: all five layers, 31 positions."""
+    options = "--layer 0-4 --context 32 --name tiny --set held_out=0.2"
+    cli("cache", models(), "--data", corpus, *options.split())
+    return cli
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public datasets that `TEMPBENCH_TEST_DATA` names."""
+    if not os.environ.get("TEMPBENCH_TEST_DATA"):
+        pytest.skip("TEMPBENCH_TEST_DATA is not set")
+    return Path(os.environ["TEMPBENCH_TEST_DATA"])
