@@ -1,0 +1,144 @@
+"""A model's activations on an evaluation's texts: computed once, and read by every dictionary."""
+
+import json
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stages.models import subject_facts, subject_identity
+from stages.progress import Progress, bar, log
+from stages.resources import check_disk, disk_use
+from stages.settings import make_key, make_name
+from stages.sweep import Cell, finished, perform
+from store import Job, Outcome, Request, Store, Work
+from tempbench.activations.cache import Cache, Row, is_complete
+from tempbench.activations.writer import Entry, write_cache
+from tempbench.devices import describe
+from tempbench.errors import require
+from tempbench.subject.model import Subject
+from tempbench.subject.tokens import Tokens
+
+VERSION = 1
+PASSAGES = "passages.jsonl"
+
+
+class Reader(NamedTuple):
+    """A model, and what is kept of its forward pass."""
+
+    subject: Subject
+    layers: Sequence[int]
+    """All those of the training cache, so that its dictionaries share one pass."""
+    dtype: str = "float16"
+
+    def identity(self) -> list[object]:
+        return [subject_identity(self.subject), self.subject.dtype, self.dtype]
+
+
+class Passage(NamedTuple):
+    text: str
+    tokens: Tokens
+    notes: dict[str, Any]
+    """What its suite has to know about it, such as a label, in JSON's types."""
+    start: int = 1
+    """The first position to store."""
+
+
+class Reading:
+    """Work of the kind `reading`: a cache, with its passages in a file beside the shards.
+
+    `contents` must identify all that `passages` depends on, apart from the model. `passages`
+    runs only if the work is not done, and counts what it leaves out under the reason.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        reader: Reader,
+        label: str,
+        contents: object,
+        passages: Callable[[Counter[str]], Iterator[Passage]],
+    ) -> None:
+        self.reader, self.label, self.contents = reader, label, contents
+        self._store, self._make_passages = store, passages
+        self._left_out: Counter[str] = Counter()
+        layers = list(reader.layers)
+        key = make_key("reading", VERSION, reader.identity(), layers, contents)
+        request = Request(
+            key=key,
+            kind="reading",
+            default_name=make_name(key, Path(reader.subject.source.name).name, Path(label).stem),
+            config={"dtype": reader.dtype},
+            facts=subject_facts(reader.subject) | {"data": label, "layers": layers},
+        )
+        device = describe(reader.subject.device)
+        self._cell = Cell(request, self._write, device, self._check, is_complete)
+        self._work: Work | None = store.get(key) if finished(store, self._cell) else None
+
+    @cached_property
+    def _spool(self) -> Path:
+        """The passages wait in a temporary file, so a bad row shows before the model reads any."""
+        self._scratch = tempfile.TemporaryDirectory()
+        path, count = Path(self._scratch.name) / PASSAGES, 0
+        with path.open("w") as file:
+            for passage in bar(self.label, None, "texts", self._make_passages(self._left_out)):
+                file.write(json.dumps(passage) + "\n")
+                count += 1
+        require(count, f"{self.label} has no text to score. {self._left_out_text()}".strip())
+        return path
+
+    def _left_out_text(self) -> str:
+        counts = self._work.facts["left_out"] if self._work else self._left_out
+        listed = "; ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
+        return f"Left out of {self.label}: {listed}." if listed else ""
+
+    def passages(self) -> Iterator[Passage]:
+        """In the order of `rows`. This needs no forward pass and leaves the store as it is."""
+        path = self._store.folder(self._work) / PASSAGES if self._work else self._spool
+        with path.open() as file:
+            for text, tokens, notes, start in map(json.loads, file):
+                yield Passage(text, Tokens(*tokens), notes, start)
+
+    @cached_property
+    def notes(self) -> list[dict[str, Any]]:
+        """Every passage's notes. The first use says what was left out."""
+        notes = [passage.notes for passage in self.passages()]
+        if message := self._left_out_text():
+            log.info("%s", message)
+        return notes
+
+    def _entries(self) -> Iterator[Entry]:
+        return (Entry(i, p.tokens, start=p.start) for i, p in enumerate(self.passages()))
+
+    def _check(self) -> None:
+        subject, layers, dtype = self.reader
+        tokens = sum(entry.stored for entry in self._entries())
+        size = tokens * len(layers) * (subject.d * (4 if dtype == "float32" else 2) + 16)
+        size -= disk_use(self._store.root / "readings" / self._cell.request.default_name)
+        check_disk(self._store.root, size, f"Reading {self.label}", "Give fewer rows")
+        _ = subject.model
+
+    def _write(self, job: Job) -> Outcome:
+        subject, layers, dtype = self.reader
+        job.folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self._spool, job.folder / PASSAGES)
+        with Progress(job, len(self.notes), "texts") as progress:
+            progress.flush()
+            about = job.request.facts
+            made = write_cache(
+                job.folder, subject, self._entries(), layers, dtype, about, progress.advance
+            )
+        return Outcome(made.counts() | {"left_out": self._left_out})
+
+    def make(self) -> Work:
+        """Run the model, unless that has been done."""
+        self._work = self._work or perform(self._store, self._cell)
+        assert self._work
+        return self._work
+
+    def rows(self, layers: Sequence[int]) -> Iterator[Row]:
+        """Each passage's stored activations at these layers."""
+        return Cache(self._store.folder(self.make()), layers).rows()
