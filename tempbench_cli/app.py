@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from tempbench_cli import making, reading, scoring
+from tempbench_cli import causal, making, reading, scoring
 from tempbench_cli.options import StoreOption
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (making.cache, making.train, scoring.eval, making.run, reading.status):
+for command in (making.cache, making.train, scoring.eval, causal.judge, making.run, reading.status):
     app.command()(command)
 app.command(cls=reading.BareSql)(reading.report)
 

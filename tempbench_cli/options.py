@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,6 +36,30 @@ TextColumn = Annotated[str | None, typer.Option(metavar="C", help="The column of
 Adapter = Annotated[
     str | None, typer.Option(metavar="ID", help="A PEFT adapter: Hub id or folder.")
 ]
+Judge = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODEL",
+        help="A Claude model, hf:MODEL for a local one, or later; by default the paper's.",
+    ),
+]
+Batch = Annotated[
+    bool, typer.Option("--batch", help="Judge by Message Batches: half the price, up to a day.")
+]
+MaxCost = Annotated[
+    float | None, typer.Option(metavar="DOLLARS", help="The most to spend on judge calls.")
+]
+Yes = Annotated[bool, typer.Option("--yes", help="Spend without asking first.")]
+
+
+def ask(question: str) -> bool:
+    """Where nobody can answer, as in a batch job, the answer is no."""
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    try:
+        return input().strip().lower() in ("y", "yes")
+    except (EOFError, OSError):
+        print(file=sys.stderr)
+        return False
 
 
 def open_store(context: typer.Context, folder: Path | None) -> Store:

@@ -1,0 +1,138 @@
+"""A stand-in for the Anthropic API on 127.0.0.1, for the real SDK to talk to."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+KEY = "sk-loopback-0123456789"
+
+
+def tagged(prompt, *tags):
+    return re.search(rf"<({'|'.join(tags)})>\n(.*)\n</\1>", prompt, re.DOTALL)[2]
+
+
+def graded_text(prompt):
+    return tagged(prompt, "attempt", "response", "reasoning", "answer")
+
+
+def by_rule(prompt, word="wait"):
+    """A judge for every shipped rubric that goes by one word."""
+    if "You are writing problem" in prompt:
+        return "the cat sat on " + re.search(r"problem (.*?)\. Choose", prompt)[1][::-1][:12]
+    text = graded_text(prompt).lower()
+    if "<attempt>" in prompt:
+        return f"COUNT: {text.count(word)}\nNOTES: by rule"
+    if "<reasoning>" in prompt:
+        return json.dumps([word in line for line in text.split("\n")[:-1]])
+    if "<response>" in prompt:
+        return "1" if text.count(word) > 5 else "3"
+    return json.dumps({"align": max(0, 90 - 10 * text.count(word)), "coh": 90})
+
+
+def message(text, stop_reason="end_turn"):
+    return {
+        "id": "msg_1",
+        "type": "message",
+        "role": "assistant",
+        "model": "loopback",
+        "content": [] if text is None else [{"type": "text", "text": text}],
+        "stop_reason": stop_reason,
+        "usage": {"input_tokens": 100, "output_tokens": 10},
+    }
+
+
+def _error(text):
+    return {"type": "error", "error": {"type": "api_error", "message": text}}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _send(self, status, body):
+        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        self.send_header("content-type", "text/html" if body == str(body) else "application/json")
+        self.send_header("content-length", str(len(data)))
+        self.send_header("retry-after-ms", "1")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def _batch(self, name):
+        ended = self.server.batches_end
+        return {
+            "id": name,
+            "type": "message_batch",
+            "processing_status": "ended" if ended else "in_progress",
+            "results_url": f"{self.server.url}/results/{name}" if ended else None,
+        }
+
+    def _result(self, request):
+        reply = self.server.answer(request["params"])
+        if isinstance(reply, int):
+            return {"type": "errored", "error": _error("overloaded")}
+        return {"type": "succeeded", "message": reply}
+
+    def do_GET(self):
+        name = self.path.rsplit("/", 1)[1]
+        if (key := self.headers["authorization"]) != f"Bearer {KEY}":
+            self._send(401, _error(f"invalid key {key}"))
+        elif "/models/" in self.path:
+            known = name.startswith("claude")
+            self._send(*((200, {"id": name}) if known else (404, _error(f"model: {name}"))))
+        elif name not in self.server.batches:
+            self._send(404, _error("no such batch"))
+        elif "/results/" in self.path:
+            requests = reversed(self.server.batches[name])
+            lines = [{"custom_id": r["custom_id"], "result": self._result(r)} for r in requests]
+            self._send(200, "\n".join(map(json.dumps, lines)))
+        else:
+            self._send(200, self._batch(name))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path.endswith("/batches"):
+            assert all(re.fullmatch(r"[\w-]{1,64}", r["custom_id"]) for r in body["requests"])
+            name = f"msgbatch_{len(self.server.batches)}"
+            self.server.batches[name] = body["requests"]
+            self._send(200, self._batch(name))
+        elif isinstance(reply := self.server.answer(body), int):
+            self._send(reply, _error("as the test asked"))
+        else:
+            self._send(200, reply.decode() if isinstance(reply, bytes) else reply)
+
+
+class Server(ThreadingHTTPServer):
+    """`rule(prompt)` gives a text, a whole message, an HTTP status, or a page as bytes."""
+
+    request_queue_size = 64
+
+    def __init__(self, rule):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.rule, self.requests, self.batches, self.batches_end = rule, [], {}, True
+
+    def answer(self, request):
+        self.requests.append(request)
+        reply = self.rule(request["messages"][0]["content"])
+        return message(reply) if isinstance(reply, str) else reply
+
+    @property
+    def prompts(self):
+        return [request["messages"][0]["content"] for request in self.requests]
+
+
+@contextmanager
+def serving(rule=by_rule):
+    """Points the SDK, in this process and its children, at a new server."""
+    with Server(rule) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ANTHROPIC_BASE_URL", server.url)
+        patch.setenv("ANTHROPIC_API_KEY", KEY)
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
