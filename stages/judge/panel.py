@@ -1,5 +1,6 @@
 """Grading: which judge is asked, what it may cost, and that no answer is paid for twice."""
 
+import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -88,6 +89,10 @@ class Panel:
 
     def name(self, rubric: Rubric) -> str:
         return self._chosen or rubric.judge
+
+    def command(self, rubric: Rubric) -> str:
+        option = ["--judge", self._chosen] if self._chosen else []
+        return shlex.join(["tempbench", "judge", rubric.source, *option])
 
     def _judge(self, name: str) -> "Claude | Local":
         """Imported here: the one needs torch and the other the SDK, and each takes seconds."""
@@ -178,8 +183,7 @@ class Panel:
             record.add_items(calls.values(), for_study)
         if self.later:
             if count := sum(h not in known or known[h].status == "submitted" for h in calls):
-                option = f" --judge {self._chosen}" if self._chosen else ""
-                self.waiting[rubric.name] = f"tempbench judge {rubric.source}{option}"
+                self.waiting[rubric.name] = self.command(rubric)
                 raise Pending(f"{count:,} rows wait for `{self.waiting[rubric.name]}`.")
         elif any(self._open(identity, h, known) for h in calls):
             self._obtain(rubric, name, record, calls, known)

@@ -50,12 +50,24 @@ CREATE TABLE generation_rows (
 
 CREATE VIEW generations AS
 SELECT
-    r.run, feature, magnitude, prompt, text, control, question_id, rollout,
+    r.run, if(control IS NULL, feature, NULL) AS feature, magnitude, prompt, text, control,
+    if(control IS NULL, NULL, feature) AS draw, question_id, rollout,
     w.facts ->> 'study' AS study, w.facts ->> 'round' AS round, w.facts ->> 'model' AS model,
     len(token_ids) AS tokens, g.key AS round_id, position
 FROM generation_rows g
 JOIN work w USING (key)
 LEFT JOIN runs r ON r.run_id = (w.facts ->> 'run');
+
+-- The features that each step of a study kept, best first.
+CREATE VIEW selections AS
+SELECT
+    r.run, w.facts ->> 'study' AS study, w.facts ->> 'stage' AS stage, w.key AS selection_id,
+    unnest((w.facts -> 'features')::BIGINT[]) AS feature,
+    generate_subscripts((w.facts -> 'features')::BIGINT[], 1) AS rank,
+    unnest((w.facts -> 'scores')::DOUBLE[]) AS score
+FROM work w
+JOIN runs r ON r.run_id = (w.facts ->> 'run')
+WHERE w.kind = 'selection' AND w.status = 'done';
 
 -- The questions of a backtracking study. `stratum` is NULL in a cohort that a user supplied.
 CREATE TABLE cohorts (

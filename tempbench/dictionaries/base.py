@@ -152,6 +152,10 @@ class Dictionary(nn.Module, ABC):
         """(latents, slots, d_in): what one unit of each latent adds to each slot."""
 
     @abstractmethod
+    def encoder_rows(self) -> Tensor:
+        """(latents, slots · d_in): the linear map from a window to the pre-activations."""
+
+    @abstractmethod
     def initialise(self, batch: Batch) -> None:
         """Set whatever starts from the data, before the first step."""
 

@@ -84,6 +84,9 @@ class Crosscoder(Dictionary):
     def slabs(self) -> Tensor:
         return self.W_dec.detach().view(-1, self.config.slots, self.config.d_in)
 
+    def encoder_rows(self) -> Tensor:
+        return self.W_enc.detach()
+
     def constraints(self) -> dict[Tensor, bool]:
         return {self.W_dec: not self.config.plain}
 

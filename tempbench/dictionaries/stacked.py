@@ -59,6 +59,10 @@ class Stacked(Dictionary):
         slabs: Tensor = blocks.view(-1, self.config.window, self.config.d_in)
         return slabs
 
+    def encoder_rows(self) -> Tensor:
+        rows: Tensor = torch.block_diag(*(sae.encoder_rows() for sae in self.saes))
+        return rows
+
     def initialise(self, batch: Batch) -> None:
         for sae, x in self._by_slot(batch.x):
             sae.initialise(Batch(x))

@@ -84,6 +84,9 @@ class TFA(Dictionary):
     def slabs(self) -> Tensor:
         return (self.W_dec.detach() / self.scale)[:, None]
 
+    def encoder_rows(self) -> Tensor:
+        return self.W_dec.detach() * self.scale / (4 * self.config.d_in)
+
     def initialise(self, batch: Batch) -> None:
         self.scale.copy_(self.config.d_in**0.5 / batch.x.norm(dim=-1)[batch.mask()].mean())
 

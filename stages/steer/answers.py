@@ -1,0 +1,33 @@
+"""Whether a solution ends in the right answer."""
+
+import re
+from functools import cache
+
+from math_verify import LatexExtractionConfig, parse, verify
+
+MAX_CHARACTERS = 500
+
+
+def boxed(text: str) -> str | None:
+    """What the last complete \\boxed{…} holds; None if there is none, or it is empty."""
+    for opening in reversed(list(re.finditer(r"\\boxed\s*\{", text))):
+        depth, rest = 1, text[opening.end() :]
+        for brace in re.finditer(r"\\.|[{}]", rest):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                return rest[: brace.start()].strip() or None
+    return None
+
+
+@cache
+def _same(given: str, answer: str) -> bool:
+    if given.split() == answer.split():
+        return True
+    # Only the LaTeX grammar reads the text. math-verify's other extractor calls `eval`.
+    gold, found = (parse(f"\\boxed{{{t}}}", [LatexExtractionConfig()]) for t in (answer, given))
+    return bool(verify(gold, found))
+
+
+def is_correct(text: str, answer: str) -> bool:
+    given = boxed(text)
+    return given is not None and len(given) <= MAX_CHARACTERS and _same(given, answer)

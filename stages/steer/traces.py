@@ -1,0 +1,138 @@
+"""Problems, a reasoning model's traces of them, and a label for each sentence (appendix F.2)."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stages.judge.panel import Need, Panel
+from stages.judge.rubric import load_rubric
+from stages.judge.sentences import sentence_spans
+from stages.models import subject_facts
+from stages.progress import log
+from stages.settings import make_key
+from stages.steer.questions import read_questions
+from stages.steer.rounds import Writer, WriterConfig
+from stages.steer.study import judged, locked, study_rubric
+from store import Outcome, Store, Work
+from tempbench.errors import require, require_positive
+from tempbench.subject.generation import Sampling
+
+VERSION = 1
+CATEGORIES = (
+    "basic_logic",
+    "geometry",
+    "probability",
+    "arithmetic",
+    "counting",
+    "number_theory",
+    "set_theory",
+    "sequences",
+    "inequalities",
+    "algebra_word_problems",
+)
+HELD_OUT_EVERY = 15
+"""Of each category's 30 written problems, 2 stay out of the difference of means."""
+PROBLEM_TOKENS = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracesConfig(WriterConfig):
+    problems: str | None = field(default=None, compare=False)
+    """A file with the column `problem`; by default the judge writes them."""
+    traces: str | None = field(default=None, compare=False)
+    """A file of unlabelled traces, with the columns `prompt` and `trace`."""
+    per_category: int = 30
+    trace_tokens: int = 2000
+    sentence_rubric: str = field(default="sentences", compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "per_category", "trace_tokens")
+        require(not (self.problems and self.traces), "Give problems or traces, not both.")
+
+
+def thinking(response: str) -> str:
+    return response.partition("</think>")[0].strip().removeprefix("<think>").strip()
+
+
+class Traces:
+    """Making one reads and checks the user's files, and changes nothing."""
+
+    def __init__(self, panel: Panel, config: TracesConfig) -> None:
+        self._panel, self._config = panel, config
+        self._rubric, self._author = study_rubric(config.sentence_rubric), load_rubric("problems")
+        self._given = None
+        if config.traces:
+            self._given = read_questions(config.traces, ["prompt", "trace"], distinct=False)
+        elif config.problems:
+            self._given = read_questions(config.problems, ["problem"])
+        self.origin = self._given.data.origin if self._given else None
+
+    def needs(self) -> list[Need]:
+        c = self._config
+        count = len(self._given.rows) if self._given else len(CATEGORIES) * c.per_category
+        labels = Need(self._rubric, count, PROBLEM_TOKENS + c.trace_tokens)
+        return [labels] if self._given else [Need(self._author, count, 0), labels]
+
+    def key(self, writer: Writer) -> str:
+        c, panel = self._config, self._panel
+        written = [panel.identity(self._author), self._author.contents, c.per_category]
+        problems = self._given.contents if self._given else written
+        model = None if c.traces else [writer.identity(), c.trace_tokens]
+        labels = [panel.identity(self._rubric), self._rubric.contents]
+        return make_key("traces", VERSION, problems, model, labels)
+
+    def _problems(self) -> tuple[dict[str, str], list[str]]:
+        """Each problem with its id, and the ids that are held out."""
+        if self._given:
+            return {row["problem"]: row["question_id"] for row in self._given.rows}, []
+        numbers = range(1, self._config.per_category + 1)
+        slots = {f"{name}_{n:03}": (name, n) for name in CATEGORIES for n in numbers}
+        items = [{"category": c.replace("_", " "), "number": str(n)} for c, n in slots.values()]
+        written = zip(slots, judged(self._panel, self._author, items), strict=True)
+        problems = {answers["problem"]: name for name, answers in written if answers}
+        log.info("The judge wrote %d different problems of %d.", len(problems), len(slots))
+        return problems, [name for name, (_, n) in slots.items() if n % HELD_OUT_EVERY == 0]
+
+    def _labelled(self, writer: Writer) -> Outcome:
+        c, facts = self._config, {}
+        self._panel.check(self._rubric)
+        if c.traces and self._given:
+            rows, held_out = self._given.rows, list[str]()
+        else:
+            problems, held_out = self._problems()
+            asked = [writer.row(name, problem) for problem, name in problems.items()]
+            made = writer.round("traces", asked, Sampling(c.trace_tokens, temperature=0))
+            rows = [
+                {"question_id": g.row.question_id, "prompt": g.row.prompt, "trace": g.text}
+                for g in made
+            ]
+            facts = subject_facts(writer.subject)
+        whole = [row | {"trace": thinking(row["trace"])} for row in rows]
+        rows = [row for row in whole if sentence_spans(row["trace"])]
+        require(rows, "No trace has a sentence of three words. Use another model, or other traces.")
+        if len(rows) < len(whole):
+            log.info("Left out %d traces without a sentence.", len(whole) - len(rows))
+        items = [{"prompt": row["prompt"], "generation": row["trace"]} for row in rows]
+        for row, answers in zip(rows, judged(self._panel, self._rubric, items), strict=True):
+            row["sentences"] = json.dumps(
+                [
+                    {"start": a, "end": b, "is_backtracking": answers and answers["sentences"][i]}
+                    for i, (a, b) in enumerate(sentence_spans(row["trace"]))
+                ]
+            )
+        return Outcome(facts | {"held_out": held_out}, {"traces": rows})
+
+    def make(self, writer: Writer) -> Work:
+        key, judge = self.key(writer), self._panel.name(self._rubric)
+        store = self._panel.store
+        return locked(store, "traces", key, "traces", lambda: self._labelled(writer), judge=judge)
+
+
+def export(store: Store, traces: Work, path: Path) -> None:
+    """As JSON Lines, which `cache --text-column trace` and both backtracking commands read."""
+    sql = "SELECT * EXCLUDE (key) FROM traces WHERE key = ? ORDER BY rowid"
+    rows = (r | {"sentences": json.loads(r["sentences"])} for r in store.select(sql, traces.key))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    log.info("Wrote the traces to %s.", path)

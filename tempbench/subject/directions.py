@@ -1,0 +1,45 @@
+"""From a dictionary's feature to what steering writes (appendix F.10)."""
+
+from typing import Literal
+
+import torch
+from scipy.sparse.linalg import lsqr
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from tempbench.dictionaries import Dictionary
+
+Mode = Literal["V0", "V1", "V2", "V4"]
+"""V0 the mean slab, V1 the slabs in turn, V2 the slabs as a trailing window, V4 the pre-image."""
+
+
+def slab_count(window: int, mode: Mode) -> int:
+    return window if mode in ("V1", "V2") else 1
+
+
+def pre_image(encoder: Tensor, feature: int) -> Tensor:
+    """The shortest x that minimises ‖encoder · x − e_feature‖, for an encoder (latents, width)."""
+    target = torch.zeros(len(encoder))
+    target[feature] = 1
+    solution = lsqr(encoder.float().cpu().numpy(), target.numpy(), atol=1e-7, btol=1e-7)[0]
+    return torch.from_numpy(solution).float()
+
+
+def feature_slabs(dictionary: Dictionary, feature: int, mode: Mode = "V0") -> Tensor:
+    """(T or 1, d), each of norm 1/√T or 1. Of several layers, the centre one is taken."""
+    c = dictionary.config
+    if mode == "V4":
+        slots = pre_image(dictionary.encoder_rows(), feature)
+    else:
+        slots = dictionary.slabs()[feature].float().cpu()
+    slabs = slots.view(c.window, c.n_layers, c.d_in)[:, c.n_layers // 2]
+    return _scaled(slabs if mode in ("V1", "V2") else slabs.mean(0, keepdim=True))
+
+
+def random_slabs(count: int, d: int, seed: int) -> Tensor:
+    """(count, d), with the norms of `feature_slabs`."""
+    return _scaled(torch.randn(count, d, generator=torch.Generator().manual_seed(seed)))
+
+
+def _scaled(slabs: Tensor) -> Tensor:
+    return normalize(slabs).div(len(slabs) ** 0.5)
