@@ -17,8 +17,23 @@ def unit_rows(codes: Codes) -> Codes:
 def info_nce(anchors: Codes, partners: Codes) -> Tensor:
     """Symmetric InfoNCE at temperature 1: row i of each side should pick row i of the other."""
     transposed = Codes(partners.indices, partners.rows, partners.values, partners.shape[::-1])
-    logits = ops.decode(anchors, transposed.to_dense())
-    matched = torch.arange(len(logits), device=logits.device)
-    by_row = torch.nn.functional.cross_entropy(logits, matched)
-    by_column = -logits.log_softmax(0).diagonal().mean()
-    return (by_row + by_column) / 2
+    return ops.with_gradient(ops.decode(anchors, transposed.to_dense()), _both_ways)
+
+
+def _both_ways(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and its gradient. Through autograd, these would take most of a small step."""
+    matched = logits.diagonal().mean()
+    if logits.is_cpu and logits.max() < 60:
+        # Codes are not negative, so nothing underflows and one exponential serves both ways.
+        powers = logits.exp_()
+        rows, columns = powers.sum(1, keepdim=True), powers.sum(0, keepdim=True)
+        log_totals = rows.log().mean() + columns.log().mean()
+        softmaxes = powers.mul_(1 / rows + 1 / columns)
+    else:
+        rows, columns = logits.logsumexp(1, keepdim=True), logits.logsumexp(0, keepdim=True)
+        log_totals = rows.mean() + columns.mean()
+        # The floor keeps subnormal numbers, which are slow, out of the backward products.
+        softmaxes = (logits - rows).clamp_(min=-60).exp_()
+        softmaxes += logits.sub_(columns).clamp_(min=-60).exp_()
+    softmaxes.diagonal().sub_(2)
+    return log_totals / 2 - matched, softmaxes.div_(2 * len(logits))

@@ -67,7 +67,7 @@ class TXCPro(Crosscoder):
         starts = torch.randint(c.window - c.t_sample + 1, (n,), generator=generator)
         # Samples with one start become neighbours, and are decoded from their columns alone.
         starts, order = starts.sort(stable=True)
-        windows = self.windows(batch.x[order])
+        windows = self.windows(batch.x.index_select(0, order.to(self.device)))
         slots = (starts[:, None] + torch.arange(c.t_sample)).to(self.device)
         mask = windows.new_zeros(n, c.window).scatter_(1, slots, 1).repeat_interleave(c.d_in, 1)
         k, tokens, shifts = c.k_pos * c.t_sample, n * c.t_sample, (0, *c.shifts)
@@ -84,7 +84,8 @@ class TXCPro(Crosscoder):
         total, anchor_hats = windows.new_zeros(()), []
         edges = [0, *starts.bincount().cumsum(0).tolist()]
         for start, (a, b) in enumerate(pairwise(edges)):
-            x = windows[a:b, shifts, start : start + c.t_sample].flatten(0, 1).flatten(1)
+            views = [windows[a:b, s, start : start + c.t_sample].flatten(1) for s in shifts]
+            x = torch.stack(views, 1).flatten(0, 1)
             codes = together.row_range(a * len(shifts), b * len(shifts))
             error, x_hat = self._nested_error(codes, x, start)
             total = total + error / tokens

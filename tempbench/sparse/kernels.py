@@ -62,7 +62,7 @@ class Kernels:
         if weight is None:
             return None
         dense.zero_()[:, block.atoms] = signal @ weight[block.atoms, block.columns].T
-        return dense[codes.rows, codes.indices] * (codes.values != 0)
+        return dense.take(codes.rows * codes.n_latents + codes.indices) * (codes.values != 0)
 
     def measure(self, p: Parameter, unscale: Tensor) -> Tensor:
         """(2, rows): each gradient row's squared norm, and the part to project out of it."""

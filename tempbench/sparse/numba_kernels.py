@@ -164,6 +164,14 @@ def _array(tensor: Tensor) -> Array:
     return tensor.detach().contiguous().numpy()
 
 
+def _crowded(codes: Codes, weight: Tensor) -> bool:
+    """Whether so many latents are active that a dense product is the quicker.
+
+    A sparse entry costs about as much as six dense ones, and 150 columns' worth to find.
+    """
+    return codes.n_rows * weight.numel() < 6 * len(codes.values) * (weight.shape[1] + 150)
+
+
 def _sorted(codes: Codes, block: Block) -> ByAtom:
     first, last, _ = block.atoms.indices(codes.n_latents)
     arrays = _array(codes.rows), _array(codes.indices), _array(codes.values)
@@ -199,6 +207,8 @@ class NumbaKernels(Kernels):
         return out
 
     def combine(self, codes: Codes, weight: Tensor, block: Block) -> Tensor:
+        if _crowded(codes, weight):
+            return super().combine(codes, weight, block)
         starts, _, rows, values = _sorted(codes, block)
         left, right, _ = block.columns.indices(weight.shape[1])
         out = weight.new_empty(codes.n_rows, right - left)
@@ -208,6 +218,8 @@ class NumbaKernels(Kernels):
     def spread(
         self, codes: Codes, signal: Tensor, grad: Tensor, block: Block, weight: Tensor | None
     ) -> Tensor | None:
+        if _crowded(codes, grad):
+            return super().spread(codes, signal, grad, block, weight)
         starts, order, rows, values = _sorted(codes, block)
         left, _, _ = block.columns.indices(grad.shape[1])
         dots = np.empty((-(-signal.shape[1] // TILE), 0 if weight is None else len(order)), f32)

@@ -97,6 +97,26 @@ class _Atoms(_Op):
         return None if weight.is_leaf else d_weight, None
 
 
+class _WithGradient(_Op):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+        value, ctx.gradient = function(x)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.gradient.mul_(grads[0]), None
+
+
+def with_gradient(x: Tensor, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+    """A scalar whose `function` returns its gradient with it, for one backward pass.
+
+    The function may overwrite x, which nothing else must need.
+    """
+    result: Tensor = _WithGradient.apply(x, function)
+    return result
+
+
 def encode(
     x: Tensor, weight: Tensor, bias: Tensor, select: Select, watch: Tensor | None = None
 ) -> tuple[Codes, Tensor]:

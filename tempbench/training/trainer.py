@@ -79,6 +79,9 @@ class Trainer:
         self.optimiser = FusedAdam(dictionary, dictionary.constraints(), self.precision == "fp16")
         self.steps_done = self.tokens_seen = 0
         self._sampler = sampler
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise
+        # every step would return its temporaries to the system and fault them in again.
+        torch.empty(31 << 20, dtype=torch.uint8)
 
     def step(self) -> Tensor:
         """Train on one batch. Returns the loss, or NaN if the gradients were unusable."""
