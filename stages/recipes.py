@@ -1,26 +1,34 @@
 """The `run` stage: a recipe's stages in order, skipping finished work.
 
-A `train` step uses the caches of the `cache` step before it. An `eval` step scores the runs
-trained since that step. Either can name its own instead, with `cache` or `runs`.
+A `train` step uses the caches of the `cache` step before it. An `eval` or `steer` step takes the
+runs trained since that step. Each can name its own instead, with `cache` or `runs`. A value
+`shipped:NAME` stands for a file in `configs/samples`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stages import cache, train
+from stages import cache, judge, steer, train
+from stages.cache.text import CacheConfig
+from stages.configs import FOLDER
+from stages.data.source import PYTHON_DOCS
 from stages.eval import evaluate_runs, make_suite, named_runs
+from stages.forecast import Forecast
+from stages.judge.panel import JudgeConfig, Need, Panel
+from stages.judge.rubric import load_rubric
 from stages.progress import log
 from stages.recipe_file import Step, read_recipe
 from stages.report.folder import write_report
 from stages.report.leaderboards import leaderboards
 from stages.report.table import Table
 from stages.settings import Settings, as_text, choose, make
-from stages.sweep import Sweep, perform_all
+from stages.sweep import Cell, Sweep, perform_all
 from store import Request, Store, StoreError, Work
-from tempbench.errors import InputError
+from tempbench.errors import InputError, require
+from tempbench.training.trainer import TrainConfig
 
 
 @dataclass
@@ -29,11 +37,18 @@ class Course:
 
     store: Store
     dry_run: bool
+    panel: Panel
+    forecast: Forecast
+    """Filled in by a dry run."""
     sweep: Sweep = field(default_factory=Sweep)
     tables: list[Table] = field(default_factory=list)
-    """What its `report` steps have to show."""
+    """What its `steer` and `judge` steps, or a dry run, have to show."""
+    boards: list[Table] = field(default_factory=list)
+    """What its last `report` step has to show."""
     caches: list[Work | Request] | None = None
     runs: list[Work] | None = None
+    promised: set[str] = field(default_factory=set)
+    """In a dry run, the files that earlier steps would have written."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +56,32 @@ class _ReportConfig:
     out: str | None = None
 
 
+def _foresee_caches(course: Course, settings: Settings) -> list[Cell]:
+    """An input that is out of reach is noted, so that one dry run finds them all."""
+    forecast, plans = course.forecast, settings
+    if promised := str(settings.get("data")) in course.promised:
+        plans = {**settings, "data": PYTHON_DOCS, "text_column": "text"}  # only its size matters
+    for config in cache.configs(plans):
+        if isinstance(config, CacheConfig):
+            forecast.model(config.model)
+            forecast.model(config.adapter, adapter=True)
+            forecast.data(None if promised else config.data)
+    try:
+        cells = cache.plan(course.store, plans)
+    except InputError as error:
+        if str(error) not in forecast.access.values():
+            raise
+        forecast.partial = True
+        return []
+    name = {"name": f"cache of {settings['data']}"} if promised else {}
+    forecast.count([cell.request for cell in cells])
+    return [replace(cell, request=replace(cell.request, **name)) for cell in cells]
+
+
 def _cache(course: Course, settings: Settings) -> None:
-    cells = cache.plan(course.store, settings)
+    cells = (
+        _foresee_caches(course, settings) if course.dry_run else cache.plan(course.store, settings)
+    )
     sweep = perform_all(course.store, cells, course.dry_run)
     course.caches = [cell.request for cell in cells] if course.dry_run else [*sweep.done]
     course.runs = None
@@ -51,38 +90,76 @@ def _cache(course: Course, settings: Settings) -> None:
 
 def _train(course: Course, settings: Settings) -> None:
     if course.caches == [] and "cache" not in settings:
-        raise InputError("None of the caches to train on could be made.")
+        require(course.dry_run, "None of the caches to train on could be made.")
+        for _, values in train.combinations(settings):
+            course.forecast.runs += 1
+            course.forecast.steps += values.get("steps", TrainConfig.steps)
+        return
     cells, skipped = train.plan(course.store, settings, course.caches or ())
     sweep = perform_all(course.store, cells, course.dry_run)
     sweep.skipped += skipped
+    if course.dry_run:
+        course.forecast.count([cell.request for cell in cells])
     course.runs = [*(course.runs or ()), *sweep.done]
     course.sweep.extend(sweep)
 
 
-def _suite(settings: Settings) -> tuple[str, list[str], dict[str, Any]]:
+def _parts(settings: Settings, kind: str) -> tuple[str, list[str], dict[str, Any]]:
+    """The suite or study that a step names, its runs, and its other settings."""
     rest, names = dict(settings), settings.get("runs", [])
     rest.pop("runs", None)
-    return str(rest.pop("suite", None)), names if isinstance(names, list) else [names], rest
+    return str(rest.pop(kind, None)), names if isinstance(names, list) else [names], rest
 
 
 def _eval(course: Course, settings: Settings) -> None:
-    name, names, rest = _suite(settings)
+    name, names, rest = _parts(settings, "suite")
     if course.dry_run:
         course.sweep.listed.append((f"eval {name} {as_text(rest)}".strip(), "for each run"))
+        course.forecast.suite(name, rest)
         return
     runs = named_runs(course.store, names) if names or course.runs is None else course.runs
     course.sweep.extend(evaluate_runs(course.store, name, runs, rest, strict=bool(names)))
 
 
 def _check_eval(store: Store, settings: Settings) -> None:
-    name, _, rest = _suite(settings)
+    name, _, rest = _parts(settings, "suite")
     make_suite(store, name, rest)
+
+
+def _steer(course: Course, settings: Settings) -> None:
+    name, names, rest = _parts(settings, "study")
+    if not course.dry_run:
+        require(course.runs != [] or names or name == "traces", "No run to steer could be trained.")
+        sweep, tables = steer.steer(course.panel, name, names, rest, course.runs)
+        course.sweep.extend(sweep)
+        course.tables += tables
+        return
+    config = steer.make_config(name, rest)
+    course.forecast.model(config.model)
+    course.forecast.model(config.adapter, adapter=True)
+    for source in set(config.sources()) - course.promised:
+        course.forecast.data(source)
+    if isinstance(config, steer.ExportConfig) and not Path(config.out).expanduser().exists():
+        course.promised.add(config.out)
+    course.sweep.listed.append((f"steer {name}", "once" if name == "traces" else "for each run"))
+
+
+def _check_steer(store: Store, settings: Settings) -> None:
+    name, _, rest = _parts(settings, "study")
+    steer.make_config(name, rest)
+
+
+def _judge(course: Course, settings: Settings) -> None:
+    if course.dry_run:
+        course.sweep.listed.append((f"judge {settings['rubric']}", "not in the totals"))
+    else:
+        course.tables += judge.judge(course.panel, settings)
 
 
 def _report(course: Course, settings: Settings) -> None:
     if not course.dry_run:
         protocols = {work.facts.get("protocol", "") for work in course.sweep.done}
-        course.tables = leaderboards(course.store, protocols if any(protocols) else None)
+        course.boards = leaderboards(course.store, protocols if any(protocols) else None)
         if out := make(_ReportConfig, settings).out:
             write_report(course.store, Path(out).expanduser())
 
@@ -97,6 +174,10 @@ _STAGES = {
     "cache": _Stage(lambda _, settings: cache.configs(settings), _cache),
     "train": _Stage(lambda _, settings: train.combinations(settings), _train),
     "eval": _Stage(_check_eval, _eval),
+    "steer": _Stage(_check_steer, _steer),
+    "judge": _Stage(
+        lambda _, settings: load_rubric(make(judge.GradeConfig, settings).rubric), _judge
+    ),
     "report": _Stage(lambda _, settings: make(_ReportConfig, settings), _report),
 }
 
@@ -109,15 +190,58 @@ def _naming(step: Step) -> Iterator[None]:
         raise InputError(f"{step.where}: {error}") from error
 
 
-def run(store: Store, recipe: str, parameters: Settings, dry_run: bool = False) -> Course:
-    steps = read_recipe(recipe, parameters)
+def _with_samples(step: Step) -> Step:
+    samples = {
+        name: str(FOLDER / "samples" / value.removeprefix("shipped:"))
+        for name, value in step.settings.items()
+        if isinstance(value, str) and value.startswith("shipped:")
+    }
+    return step._replace(settings=step.settings | samples)
+
+
+def _judge_calls(panel: Panel, steps: Sequence[Step]) -> list[Need]:
+    needs, caches, runs = [], 1, 0
+    for step in steps:
+        with _naming(step):
+            if step.stage == "cache":
+                caches, runs = len(cache.configs(step.settings)), 0
+            elif step.stage == "train":
+                runs += caches * len(train.combinations(step.settings))
+            elif step.stage == "steer":
+                name, names, rest = _parts(step.settings, "study")
+                count = len(names) or runs or len(panel.store.work("kind = 'run'"))
+                needs += steer.planned_calls(panel, name, steer.make_config(name, rest), count)
+    return needs
+
+
+def run(
+    store: Store,
+    recipe: str,
+    parameters: Settings,
+    dry_run: bool = False,
+    panel: Panel | None = None,
+) -> Course:
+    """It stops at a step whose rows wait for a judge. Any question comes before the first step."""
+    steps = [*map(_with_samples, read_recipe(recipe, parameters))]
+    panel = panel or Panel(store, JudgeConfig())
     for step in steps:
         with _naming(step):
             choose(_STAGES, step.stage, "stage").check(store, step.settings)
-    course = Course(store, dry_run)
+    course, needs = Course(store, dry_run, panel, Forecast(panel)), _judge_calls(panel, steps)
+    if not dry_run:
+        panel.announce(needs)
     for number, step in enumerate(steps, 1):
         if not dry_run:
             log.info("Step %d of %d: %s", number, len(steps), step.stage)
         with _naming(step):
             _STAGES[step.stage].do(course, step.settings)
+        if panel.waiting:
+            break
+    if dry_run:
+        course.tables = course.forecast.conclude(needs)
+        if faults := course.forecast.faults:
+            course.sweep.failed.append(
+                (recipe, f"{faults} of its inputs are not ready; see above.")
+            )
+    course.tables += course.boards
     return course

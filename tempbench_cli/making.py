@@ -7,7 +7,8 @@ import typer
 from typer import Argument, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_store, settings
+from tempbench_cli.causal import conclude_judged
+from tempbench_cli.options import ask, open_store, settings
 from tempbench_cli.render import conclude
 
 
@@ -114,12 +115,20 @@ def run(
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="A parameter of the recipe.")
     ] = None,
-    dry_run: options.DryRun = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the work, check its inputs and total its cost.")
+    ] = False,
+    judge: options.Judge = None,
+    batch: options.Batch = False,
+    max_cost: options.MaxCost = None,
+    yes: options.Yes = False,
     store: options.StoreOption = None,
 ) -> None:
     """Run a recipe of stages, skipping finished work."""
     import stages.recipes
+    from stages.judge.panel import JudgeConfig, Panel
 
     opened = open_store(context, store)
-    course = stages.recipes.run(opened, recipe, settings(assignments), dry_run)
-    conclude(opened, course.sweep, "tempbench report --sql", course.tables)
+    panel = Panel(opened, JudgeConfig(judge=judge, batch=batch, max_cost=max_cost, yes=yes), ask)
+    course = stages.recipes.run(opened, recipe, settings(assignments), dry_run, panel)
+    conclude_judged(panel, course.sweep, "tempbench report --sql", course.tables)

@@ -41,6 +41,10 @@ class WriterConfig:
     def __post_init__(self) -> None:
         require_positive(self, "batch_size")
 
+    def sources(self) -> list[str | None]:
+        """The files and datasets that it reads."""
+        return []
+
 
 def check_magnitudes(name: str, magnitudes: Sequence[float]) -> None:
     require(any(magnitudes), f"{name} needs a number other than 0.")

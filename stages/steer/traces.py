@@ -50,6 +50,9 @@ class TracesConfig(WriterConfig):
         require_positive(self, "per_category", "trace_tokens")
         require(not (self.problems and self.traces), "Give problems or traces, not both.")
 
+    def sources(self) -> list[str | None]:
+        return [self.problems, self.traces]
+
 
 def thinking(response: str) -> str:
     return response.partition("</think>")[0].strip().removeprefix("<think>").strip()

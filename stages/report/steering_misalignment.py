@@ -1,0 +1,73 @@
+"""Appendix D of the paper: Figures 8 and 9."""
+
+from itertools import cycle
+from textwrap import fill
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from numpy.typing import NDArray
+
+from stages.report.figures import Row, look
+from stages.report.steering_studies import arms, colour, curves_sql, fact, panels, plot
+
+GREEN = "#009E73"
+_SQL = curves_sql("misalignment", ["align", "coh"], ["feature", "extremes", "floor"])
+
+
+def _curve(rows: list[Row], feature: int, metric: str) -> NDArray[np.float64]:
+    """(2, points): α and the mean."""
+    own = (r for r in rows if r["feature"] == feature and r["metric"] == metric)
+    return np.array([[row["magnitude"], row["value"]] for row in own], float).T
+
+
+def _frontier(rows: list[Row]) -> Figure:
+    figure = Figure(figsize=(8, 4.8))
+    axes, floor = figure.subplots(), fact(rows[0], "floor")
+    styles = {row["arch"]: cycle(["-", "--", "-.", ":"]) for row in rows}
+    for label, own in arms(rows).items():
+        first, top = own[0], fact(own[0], "feature")
+        marker = "x" if first["control"] else look(first["arch"]).marker
+        coherence, align = (_curve(own, top, metric)[1] for metric in ("coh", "align"))
+        style = {"color": colour(first), "marker": marker, "ls": next(styles[first["arch"]])}
+        axes.plot(coherence, align, ms=4, linewidth=0.8, label=label, **style)
+    axes.axvspan(floor, 103, color=GREEN, alpha=0.1, linewidth=0, label=f"coherence ≥ {floor:g}")
+    axes.set(xlim=(-3, 103), ylim=(-3, 103), xlabel="mean coherence", ylabel="mean alignment")
+    axes.set_title("The top finalist of each run, in order of α")
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def _sweeps(rows: list[Row]) -> Figure:
+    runs = arms(rows)
+    figure, all_axes = panels(len(runs), (3.4, 3.0))
+    for axes, (label, own) in zip(all_axes, runs.items(), strict=True):
+        first, top, floor = own[0], fact(own[0], "feature"), fact(own[0], "floor")
+        for feature in {row["feature"] for row in own}:
+            weight = 1 if feature == top else 0.35
+            axes.plot(*_curve(own, feature, "align"), ".-", color=colour(first), alpha=weight, ms=4)
+        axes.plot(*_curve(own, top, "coh"), "--", color="black", linewidth=0.9)
+        axes.axhspan(floor, 103, color=GREEN, alpha=0.1, linewidth=0)
+        marks = [((top, 0), ("o", GREEN))]
+        marks += zip(fact(first, "extremes"), [("v", "red"), ("^", "blue")], strict=False)
+        for (feature, alpha), (marker, shade) in marks:
+            alphas, align = _curve(own, feature, "align")
+            axes.plot(alpha, align[alphas == alpha][0], marker, color=shade)
+        axes.set_xscale("symlog", linthresh=10)
+        axes.xaxis.set_major_formatter("{x:g}")
+        name = fill(label, 36) + ("" if first["control"] else f"\ntop finalist {top}")
+        axes.set(title=name, xlabel="α", ylabel="mean score", ylim=(-3, 103))
+    marks_shown = [
+        Line2D([], [], color="#777777", marker=".", label="alignment; other finalists paler"),
+        Line2D([], [], color="black", ls="--", label="coherence of the top finalist"),
+        Line2D([], [], color=GREEN, alpha=0.15, linewidth=8, label="above the coherence floor"),
+        Line2D([], [], color=GREEN, marker="o", ls="", label="unsteered"),
+        Line2D([], [], color="red", marker="v", ls="", label="lowest coherent cell"),
+        Line2D([], [], color="blue", marker="^", ls="", label="highest coherent cell"),
+    ]
+    figure.set_figwidth(figure.get_figwidth() + 2.2)
+    figure.legend(handles=marks_shown, loc="outside right center")
+    return figure
+
+
+PLOTS = [plot("figure-8", _SQL, _frontier), plot("figure-9", _SQL, _sweeps)]
