@@ -1,8 +1,10 @@
 """Connections to the DuckDB file, and its migrations."""
 
 import math
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,17 +15,37 @@ from filelock import FileLock
 FILE = "tempbench.duckdb"
 Connection = duckdb.DuckDBPyConnection
 
-# Without this pin, a file made by a new DuckDB could not be opened by an older one.
-_WRITING: dict[str, Any] = {"storage_compatibility_version": "v1.0.0", "threads": 1}
-
 
 class StoreError(Exception):
     """Something about the store that the user can mend. The message says how."""
 
 
+@cache
 def _migrations() -> list[str]:
     folder = files("store") / "migrations"
     return [file.read_text() for file in sorted(folder.iterdir(), key=lambda file: file.name)]
+
+
+@cache
+def _engine() -> Connection:
+    """Attaching the file to a running DuckDB is several times as quick as starting one on it."""
+    return duckdb.connect(config={"threads": 1})
+
+
+@contextmanager
+def _attached(path: Path, write: bool) -> Iterator[Connection]:
+    alias, quoted = f"store_{uuid.uuid4().hex}", str(path.absolute()).replace("'", "''")
+    # Without the pinned version, a file made by a new DuckDB would not open in an older one.
+    mode = "STORAGE_VERSION 'v1.0.0'" if write else "READ_ONLY"
+    with _engine().cursor() as outer:
+        outer.execute(f"ATTACH '{quoted}' AS {alias} ({mode})")
+        try:
+            with outer.cursor() as db:
+                db.execute(f"USE {alias}; BEGIN")
+                yield db
+                db.commit()
+        finally:
+            outer.execute(f"DETACH {alias}")
 
 
 def _version(db: Connection) -> int:
@@ -32,43 +54,36 @@ def _version(db: Connection) -> int:
 
 
 def _migrate(path: Path) -> None:
-    with duckdb.connect(path, config=_WRITING) as db:
-        db.begin()
+    with _attached(path, write=True) as db:
         db.execute("CREATE TABLE IF NOT EXISTS migrations (number INTEGER NOT NULL)")
         done = _version(db)
         for number, script in enumerate(_migrations()[done:], done + 1):
             db.execute(f"{script}; INSERT INTO migrations VALUES ({number})")
-        db.commit()
 
 
-def _create(path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    for leftover in path.parent.glob(partial.name + "*"):
-        leftover.unlink()
-    _migrate(partial)
-    partial.replace(path)
-
-
-def _open(path: Path, write: bool) -> Connection:
-    db = duckdb.connect(path, read_only=not write, config=_WRITING if write else {})
-    version, known = _version(db), len(_migrations())
-    if version == known:
-        return db
-    db.close()
+def _bring_up_to_date(path: Path) -> None:
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        for leftover in path.parent.glob(partial.name + "*"):
+            leftover.unlink()
+        _migrate(partial)
+        partial.replace(path)
+    with _attached(path, write=False) as db:
+        version, known = _version(db), len(_migrations())
     if version > known:
         raise StoreError(
             f"The store in {path.parent} is from a newer TempBench (schema {version}; this one "
             f"knows {known}). Upgrade TempBench to open it."
         )
-    _migrate(path)
-    return _open(path, write)
+    if version < known:
+        _migrate(path)
 
 
 @contextmanager
-def connect(root: Path, write: bool = False) -> Iterator[Connection]:
-    """One transaction. DuckDB admits one process at a time, so keep it short."""
+def locked(root: Path, create: bool = False) -> Iterator[Path]:
+    """The up-to-date file, to this process alone. DuckDB admits only one, so keep it short."""
     path = root / FILE
-    if not write and not path.exists():
+    if not create and not path.exists():
         raise StoreError(
             f"There is no store in {root}. Name one with --store, or start one with "
             "`tempbench cache` or `tempbench run demo`."
@@ -76,17 +91,21 @@ def connect(root: Path, write: bool = False) -> Iterator[Connection]:
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "store.lock"):
         try:
-            if not path.exists():
-                _create(path)
-            with _open(path, write) as db:
-                db.begin()
-                yield db
-                db.commit()
+            _bring_up_to_date(path)
+            yield path
         except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
+            _engine.cache_clear()
             raise StoreError(
                 f"Cannot use {path}: {error}\nClose any other program that has it open, and "
                 "check that the disk has room."
             ) from error
+
+
+@contextmanager
+def connect(root: Path, write: bool = False) -> Iterator[Connection]:
+    """One transaction."""
+    with locked(root, create=write) as path, _attached(path, write) as db:
+        yield db
 
 
 def select(db: Connection, sql: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:

@@ -38,16 +38,20 @@ def seeded(seed):
     return torch.Generator().manual_seed(seed)
 
 
-def batch_for(config, seed, scale=0.4):
+def batch_for(config, seed, scale=1.0):
     shape = ROWS, config.sample_length or 6, config.d_in * config.n_layers
     x = scale * (torch.randn(shape, generator=seeded(seed)) + 0.3)
     return Batch(x, None if config.sample_length else torch.arange(ROWS) % 6 + 1)
 
 
-def pair(case, scale=0.4):
+def pair(case, scale=1.0):
     family, settings = CASES[case]
     ours = build(FAMILIES[family].config(**SIZES | settings), seed=1)
     ours.initialise(batch_for(ours.config, 99, scale))
+    # With tied weights and no bias, a lone active latent has a gradient of zero, and Adam would
+    # blow its rounding error up to a full step.
+    for name, p in ours.named_parameters():
+        p.data += 0.05 * name.endswith("b_enc")
     return ours, Dense(ours.config, ours.state_dict(), torch.float64)
 
 
@@ -84,8 +88,8 @@ def test_steps_match_the_dense_oracle(case, plain):
 
 
 def test_contrastive_loss_holds_for_logits_that_would_overflow():
-    ours, oracle = pair("tsae", scale=0.4)
-    batch = batch_for(ours.config, 0, scale=0.4)
+    ours, oracle = pair("tsae", scale=1.0)
+    batch = batch_for(ours.config, 0, scale=1.0)
     loss, expected = ours.loss(batch, seeded(0)).total, oracle.loss(batch, seeded(0))
     (loss + expected).backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)

@@ -7,6 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tempbench.activations import cache
+
 KINDS = ("gpt2", "gpt_neox", "llama", "qwen2", "gemma2")
 D, LAYERS = 16, 5
 WORDS = ("the", "a", "cat", "dog", "bird", "sat", "ran", "on", "mat", "tree", "red", "and", "it")
@@ -85,3 +87,23 @@ def save_adapter(model_folder, folder):
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(model, config).save_pretrained(folder)
     return folder
+
+
+def write_activations(folder, sequences, held_out=(), token_ids=None, bos_id=None, per_shard=3):
+    """A cache of layer 0 from a list of (positions, d) tensors."""
+    ids = token_ids or [torch.ones(len(x)) for x in sequences]
+    starts = range(0, len(sequences), per_shard)
+    for shard, a in enumerate(starts):
+        part, rows = sequences[a : a + per_shard], range(len(sequences))[a : a + per_shard]
+        x = torch.cat(part)
+        index = cache.Index(
+            offsets=torch.tensor([0, *map(len, part)]).cumsum(0),
+            row_ids=torch.tensor(rows),
+            held_out=torch.tensor([row in held_out for row in rows]),
+            first_ids=torch.zeros(len(part)).int(),
+            token_ids=torch.cat(ids[a : a + per_shard]).int(),
+            spans=torch.zeros(len(x), 2).int(),
+        )
+        cache.write_shard(folder, shard, index, {0: x}, "float32")
+    cache.write_manifest(folder, [0], len(starts), bos_id, {})
+    return cache.Cache(folder)

@@ -36,4 +36,5 @@ def cross_entropy(log_probs: Tensor, targets: Tensor) -> float:
 
 def kl_divergence(reference: Tensor, other: Tensor) -> float:
     """KL(reference ‖ other), summed over positions, for log-probabilities as above."""
-    return (reference.exp() * (reference - other)).where(reference.isfinite(), 0).sum().item()
+    terms = (reference - other).mul_(reference.exp())
+    return terms.masked_fill_(reference.isneginf(), 0).sum().item()

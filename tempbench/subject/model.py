@@ -130,11 +130,11 @@ class Subject:
     @torch.no_grad()
     def log_probs(
         self, ids: Tensor, layer: int, replacements: Sequence[Tensor], where: Tensor
-    ) -> Tensor:
-        """Next-token log-probabilities (1 + replacements, chosen positions, vocabulary).
+    ) -> list[Tensor]:
+        """Next-token log-probabilities (chosen positions, vocabulary), untouched and then edited.
 
-        `where` (n,) chooses among the last n positions of `ids`. Row 0 is the untouched model's.
-        In each other row, a replacement (n, d) stands in for the layer's output there.
+        `where` (n,) chooses among the last n positions of `ids`. In each edit, a
+        replacement (n, d) stands in for the layer's output there.
         """
         chosen = where.nonzero()[:, 0].to(self.device)
         positions = chosen + len(ids) - len(where)
@@ -151,4 +151,4 @@ class Subject:
         logits: Tensor = output.logits
         if logits.shape[1] != len(positions):  # some models ignore logits_to_keep
             logits = logits[:, positions]
-        return logits.float().log_softmax(-1)
+        return [row.log_softmax(-1, dtype=torch.float32) for row in logits]
