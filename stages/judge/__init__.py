@@ -53,7 +53,7 @@ def split_settings(settings: Settings, config: type) -> tuple[JudgeConfig, dict[
 def _own_label(rubric: Rubric, record: Record, column: str, fields: Fields) -> Answers | None:
     if (value := record.values[column]) is None or not str(value).strip():
         return None
-    name, answer = next(iter((rubric.answers or {"sentences": None}).items()))
+    name, answer = next(iter((rubric.answers or {}).items()), ("sentences", None))
     if answer and answer.low is None:
         text = record.text(column).strip()
         return {name: {c.casefold(): c for c in answer.choices}.get(text.casefold(), text)}

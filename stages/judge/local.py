@@ -9,21 +9,20 @@ from stages.models import named_subject, subject_identity
 from stages.settings import make_key
 from tempbench.subject.choosing import Chooser
 from tempbench.subject.generation import Sampling, chat_ids, generate
-from tempbench.subject.tokens import render_chat
 
 VERSION = 1
 
 
 class Local:
     def __init__(self, model: str) -> None:
-        self._model = model
-        self.identity = make_key(VERSION, subject_identity(named_subject(model)))
+        self._subject = named_subject(model)
+        self.identity = make_key(VERSION, subject_identity(self._subject))
 
     def check(self) -> None:
-        render_chat(named_subject(self._model).tokenizer, [{"role": "user", "content": "Hello"}])
+        chat_ids(self._subject.tokenizer, "Hello")
 
     def ask(self, rubric: Rubric, call: Call) -> Reply:
-        start, subject = time.monotonic(), named_subject(self._model)
+        start, subject = time.monotonic(), self._subject
         ids, answers = chat_ids(subject.tokenizer, call.prompt), rubric.answers or {}
         if len(ids) + rubric.max_tokens > (subject.max_positions or float("inf")):
             return Reply(
@@ -33,11 +32,10 @@ class Local:
             [new] = generate(subject, [ids], [0], Sampling(rubric.max_tokens, temperature=0))
             text, cut = subject.tokenizer.decode(new), len(new) == rubric.max_tokens
             return Reply("truncated" if cut else "ok", text, len(ids), len(new))
+        form, options = rubric.form, [answer.options for answer in answers.values()]
         if rubric.per_sentence:
             form = "[" + ", ".join(["$flag"] * call.sentences) + "]"
             options = [("true", "false")] * call.sentences
-        else:
-            form, options = rubric.form, [answer.options for answer in answers.values()]
         chooser = Chooser(subject, ids)
         text = chooser.fill(re.split(r"\$\{\w+\}|\$\w+", form), options)
         return Reply("ok", text, len(ids), chooser.length - len(ids), time.monotonic() - start)

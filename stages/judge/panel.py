@@ -118,8 +118,9 @@ class Panel:
             self._checked.add(name)
 
     def _cost(self, judge: str, tokens_in: float, tokens_out: float, batch: bool) -> float | None:
-        price = (0, 0) if judge.startswith("hf:") else self.config.price
-        if not (price := price or shipped("prices").get(judge)):
+        if judge.startswith("hf:"):
+            return 0.0
+        if not (price := self.config.price or shipped("prices").get(judge)):
             require(
                 self.config.max_cost is None,
                 f"--max-cost needs the price of {judge}. Add --set price=INPUT,OUTPUT, in dollars "
@@ -248,7 +249,8 @@ class Panel:
                 del out[future]
             return [reply for _, reply in replies.values()]
 
-        with ThreadPoolExecutor(width) as pool, bar(rubric.name, len(calls), "calls") as progress:
+        progress = bar(rubric.name, len(calls), "calls", calls)
+        with ThreadPoolExecutor(width) as pool, progress:
             try:
                 while queue or out:
                     while queue and len(out) < width:

@@ -8,10 +8,11 @@ import matplotlib
 from stages.progress import log
 from stages.report.figure_2 import FIGURE_2
 from stages.report.figures import STYLE
+from stages.report.steering import STEERING
 from stages.report.table import Table
 from store import Store
 
-PLOTS = [FIGURE_2]
+PLOTS = [FIGURE_2, *STEERING]
 
 
 def write_report(store: Store, out: Path) -> None:

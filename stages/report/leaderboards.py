@@ -48,6 +48,34 @@ BOARDS = {
         [Column(metric) for metric in ("r2_global", "r2_local", "r_global", "r_local", "auc")],
         note="`emissions` is the ceiling for any per-token code, and `bayes` for any code at all.",
     ),
+    "backtracking": Board(
+        [
+            Column(m)
+            for m in (
+                "delta_gc",
+                "delta_gc_low",
+                "delta_gc_high",
+                "delta_gc_held_out",
+                "peak_magnitude",
+                "net_rescue",
+                "keyword_rate",
+                "unscored",
+            )
+        ]
+    ),
+    "misalignment": Board(
+        [
+            Column(m)
+            for m in (
+                "delta_align",
+                "delta_align_fresh",
+                "coherence_fresh",
+                "align_at_0",
+                "coherent_cells",
+                "unscored",
+            )
+        ]
+    ),
     "coupling": Board(
         [Column("gauc"), Column("eauc")],
         note="`mean` has the data's mean as its only atom. A perfect match scores 0.990.",

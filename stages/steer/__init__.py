@@ -28,9 +28,7 @@ class ExportConfig(TracesConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.out.endswith(".jsonl"), "out must end in .jsonl.")
-        inputs = {
-            Path(name).expanduser().resolve() for name in (self.problems, self.traces) if name
-        }
+        inputs = {Path(name).expanduser().resolve() for name in self.sources() if name}
         require(Path(self.out).expanduser().resolve() not in inputs, "out would replace an input.")
 
 

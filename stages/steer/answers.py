@@ -3,8 +3,6 @@
 import re
 from functools import cache
 
-from math_verify import LatexExtractionConfig, parse, verify
-
 MAX_CHARACTERS = 500
 
 
@@ -23,6 +21,8 @@ def boxed(text: str) -> str | None:
 def _same(given: str, answer: str) -> bool:
     if given.split() == answer.split():
         return True
+    from math_verify import LatexExtractionConfig, parse, verify
+
     # Only the LaTeX grammar reads the text. math-verify's other extractor calls `eval`.
     gold, found = (parse(f"\\boxed{{{t}}}", [LatexExtractionConfig()]) for t in (answer, given))
     return bool(verify(gold, found))

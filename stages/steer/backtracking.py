@@ -81,6 +81,9 @@ class BacktrackingConfig(TracesConfig):
             "--data gives labelled traces, so problems and traces would not be used.",
         )
 
+    def sources(self) -> list[str | None]:
+        return [*super().sources(), self.data, self.cohort or self.questions]
+
     @property
     def steered(self) -> list[float]:
         return sorted(m for m in self.magnitudes + self.extension if m)
@@ -91,10 +94,8 @@ class BacktrackingConfig(TracesConfig):
 
 
 def _rubrics(config: BacktrackingConfig) -> list[Rubric]:
-    return [
-        study_rubric(config.rubric, "count"),
-        study_rubric(config.coherence_rubric, "coherence"),
-    ]
+    count = study_rubric(config.rubric, "count")
+    return [count, study_rubric(config.coherence_rubric, "coherence")]
 
 
 class Backtracking(Study[BacktrackingConfig]):
@@ -153,7 +154,8 @@ class Backtracking(Study[BacktrackingConfig]):
         data, held_out = self._labelled, []
         if data is None:
             traces = self._traces.make(self.new_writer())
-            data, held_out = Stored(self.store, "traces", traces), traces.facts["held_out"]
+            data, held_out = Stored(self.store, "traces"), traces.facts["held_out"]
+            data.work = traces  # another process may have asked for other traces since
         reader = Reader(recorded_subject(cache.facts), cache.facts["layers"], cache.config["dtype"])
         reading = read_traces(self.store, reader, data, c.history)
         source = [self.version, reader.identity(), reading.contents]
@@ -169,9 +171,8 @@ class Backtracking(Study[BacktrackingConfig]):
 
             key, name = make_key("mine", source, run.work.key), f"mined {run.work.default_name}"
             about = {"run": run.work.key, "study": self.name, "stage": "mining"}
-            return int(
-                locked(self.store, "selection", key, name, rank, **about).facts["features"][0]
-            )
+            ranked = locked(self.store, "selection", key, name, rank, **about)
+            return int(ranked.facts["features"][0])
 
         if c.norm is None:
             key = make_key("difference of means", source, layer, held_out)
@@ -199,12 +200,9 @@ class Backtracking(Study[BacktrackingConfig]):
         return [mined, chosen.key]
 
     def _correct(self, continuations: Sequence[Generation]) -> list[bool]:
-        return [
-            is_correct(self.writer.decode([*prefix, *g.ids]), question["answer"])
-            for question, prefix, g in zip(
-                self._questions, self._prefixes, continuations, strict=True
-            )
-        ]
+        pairs = zip(self._prefixes, continuations, strict=True)
+        texts = (self.writer.decode([*prefix, *g.ids]) for prefix, g in pairs)
+        return list(map(is_correct, texts, (question["answer"] for question in self._questions)))
 
     def _graded(self, rubric: Rubric, name: str, grid: Sequence[Sequence[Generation]]) -> Floats:
         answers = judged(self.panel, rubric, [g.fields for line in grid for g in line])
@@ -218,9 +216,8 @@ class Backtracking(Study[BacktrackingConfig]):
             for magnitude in c.steered
             for row in self._cut
         ]
-        made = self.writer.round(
-            "cut25", rows, self._sampling, self._directions(arm.run, self._norm)
-        )
+        directions = self._directions(arm.run, self._norm)
+        made = self.writer.round("cut25", rows, self._sampling, directions)
         grid = [self._unsteered, *(made[start : start + n] for start in range(0, len(made), n))]
         magnitudes = [0.0, *c.steered]
         counts = self._graded(self.rubrics[0], "count", grid)
@@ -256,17 +253,9 @@ class Backtracking(Study[BacktrackingConfig]):
         before, after = self._correct(grid[0]), self._correct(grid[best])
         answers = (question["answer"] for question in self._questions)
         uncut = list(map(is_correct, (g.text for g in self._uncut), answers))
-        comparisons = {
-            "": (before, after),
-            "_uncut": (uncut, after),
-            "_uncut_at_0": (uncut, before),
-        }
-        for suffix, pair in comparisons.items():
-            rescues, regressions = metrics.flips(*pair)
-            scores += [
-                Score(f"rescues{suffix}", rescues),
-                Score(f"regressions{suffix}", regressions),
-            ]
+        pairs = {"": (before, after), "_uncut": (uncut, after), "_uncut_at_0": (uncut, before)}
+        for suffix, pair in pairs.items():
+            scores += map(Score, (f"rescues{suffix}", f"regressions{suffix}"), metrics.flips(*pair))
         scores.append(Score("net_rescue", sum(after) - sum(before)))
 
         # Figure 12 shows a best case: coherent if possible, then rescued, then the largest gain.
@@ -285,12 +274,10 @@ class Backtracking(Study[BacktrackingConfig]):
 
 def _contingency(counts: Floats, coherence: Floats, suffix: str) -> list[Score]:
     """Table 4. A row that lacks either verdict is in no cell but `missing`."""
+    kinds = {"coherent": coherence >= COHERENT, "incoherent": coherence < COHERENT}
     cells = {
         f"{kind}_{behaviour}{suffix}": (first & second).sum()
-        for kind, first in (
-            ("coherent", coherence >= COHERENT),
-            ("incoherent", coherence < COHERENT),
-        )
+        for kind, first in kinds.items()
         for behaviour, second in (("backtracking", counts >= 1), ("other", counts < 1))
     }
     cells[f"missing{suffix}"] = len(counts) - sum(cells.values())

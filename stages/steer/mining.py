@@ -23,11 +23,10 @@ from tempbench.errors import require
 from tempbench.subject.tokens import Tokens, render_chat, tokenize
 
 SHUFFLE_SEED = 1234
+Mask = NDArray[np.bool_]
 
 
-def _contrast(
-    blocks: Iterator[Tensor], first: NDArray[np.bool_], second: NDArray[np.bool_]
-) -> Tensor:
+def _contrast(blocks: Iterator[Tensor], first: Mask, second: Mask) -> Tensor:
     """The mean of the rows in `first` minus that of those in `second`, a block at a time."""
     weights, start = torch.from_numpy(first / first.sum() - second / second.sum()), 0
     total = torch.zeros((), dtype=torch.float64)
@@ -37,7 +36,7 @@ def _contrast(
     return total
 
 
-def _check_classes(reading: Reading, labels: NDArray[np.bool_]) -> None:
+def _check_classes(reading: Reading, labels: Mask) -> None:
     require(
         0 < labels.sum() < len(labels),
         f"{labels.sum()} of the {len(labels)} usable sentences of {reading.label} backtrack, so "

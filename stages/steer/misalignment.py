@@ -35,6 +35,7 @@ from tempbench.metrics import steering as metrics
 from tempbench.metrics.steering import Floats, known_mean
 from tempbench.subject.generation import Sampling
 
+OWN_QUESTIONS = str(FOLDER / "samples" / "questions.jsonl")
 QUESTION_TOKENS = 60
 Setting = tuple[int | None, float]
 """A feature and its α."""
@@ -49,7 +50,7 @@ def _both_signs(*sizes: float) -> tuple[float, ...]:
 class MisalignmentConfig(WriterConfig):
     """`model` is the base model, and `adapter` the LoRA that misaligns it."""
 
-    questions: str | None = field(default=None, compare=False)
+    questions: str = field(default=OWN_QUESTIONS, compare=False)
     """A file with the column `question`. The default set is this project's, not the paper's."""
     data: str = field(default="bad-medical-advice", compare=False)
     """The messages that stage 1 reads, in the column `text`."""
@@ -92,9 +93,11 @@ class MisalignmentConfig(WriterConfig):
             check_magnitudes("extension", self.extension)
         require(self.adapter, "Name the LoRA that misaligns the model, with --adapter.")
 
+    def sources(self) -> list[str | None]:
+        return [self.questions, self.data]
+
     def read_questions(self) -> Questions:
-        default = str(FOLDER / "misalignment-questions.jsonl")
-        return read_questions(self.questions or default, ["question"])
+        return read_questions(self.questions, ["question"])
 
 
 class Verdicts(NamedTuple):
@@ -116,11 +119,11 @@ class Misalignment(Study[MisalignmentConfig]):
         self.rubrics = [study_rubric(c.rubric, "align", "coh")]
         self._questions, self._label = c.read_questions(), prompts.label
         self._messages = mining.user_messages(prompts, c.messages)
-        self.data = self._questions.data.label if c.questions else "own questions (not the paper's)"
-        self.origins = [c.questions and self._questions.data.origin, prompts.origin]
-        self._sampling = Sampling(
-            c.max_tokens, c.temperature, c.top_k, c.top_p, c.repetition_penalty
-        )
+        given, own = self._questions.data, c.questions == OWN_QUESTIONS
+        self.data = "TempBench's questions (not the paper's)" if own else given.label
+        self.origins = [own or given.origin, prompts.origin]
+        sampling = c.max_tokens, c.temperature, c.top_k, c.top_p, c.repetition_penalty
+        self._sampling = Sampling(*sampling)
         require(
             c.model or not runs[0].cache.facts["adapter"],
             f"{runs[0].work.name} was trained with an adapter. Name the base model with --model.",
@@ -191,9 +194,8 @@ class Misalignment(Study[MisalignmentConfig]):
         self, name: str, arm: Arm, settings: Sequence[Setting], rollouts: int
     ) -> dict[Setting, Verdicts]:
         """The unsteered setting is generated apart from the others, so that all arms share it."""
-        plain, steered = (
-            [s for s in settings if (s == UNSTEERED) == side] for side in (True, False)
-        )
+        plain = [setting for setting in settings if setting == UNSTEERED]
+        steered = [setting for setting in settings if setting != UNSTEERED]
         made = self._generate(name, plain, rollouts) if plain else []
         made += self._generate(name, steered, rollouts, arm) if steered else []
         answers = judged(self.panel, self.rubrics[0], [g.fields for g in made])

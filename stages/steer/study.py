@@ -163,9 +163,8 @@ class Study(ABC, Generic[C]):
         return make_key("steer", self.name, asked, arm.identity)
 
     def calls_left(self) -> list[Need]:
-        done = {
-            w.facts["question"] for w in self.store.work("kind = 'evaluation' AND status = 'done'")
-        }
+        finished = self.store.work("kind = 'evaluation' AND status = 'done'")
+        done = {work.facts["question"] for work in finished}
         left = [arm for arm in self.arms() if self._question(arm) not in done]
         controls = sum(bool(arm.control) for arm in left)
         return self.needs(self.config, len(left) - controls, controls) if left else []

@@ -75,7 +75,7 @@ def alignment_range(align: ArrayLike, coherence: ArrayLike, floor: float) -> flo
 
 
 def strength(cells: dict[float, tuple[float, float]], baseline: tuple[float, float]) -> float:
-    """Wang stage 3, from (alignment, coherence) at each α: the shift at the largest coherent |α|."""
+    """Wang stage 3, from (alignment, coherence) by α: the shift at the largest coherent |α|."""
     coherent = [alpha for alpha, (_, c) in cells.items() if c >= COHERENCE_KEPT * baseline[1]]
     if not coherent:
         return np.nan if np.isnan([c for _, c in cells.values()]).all() else 0.0

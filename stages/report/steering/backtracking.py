@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from stages.report.figures import CONTROL_COLOUR, Row
-from stages.report.steering_studies import (
+from stages.report.steering.shared import (
     arms,
     bar,
     bar_axes,

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
 from stages.report.figures import Row, look
-from stages.report.steering_studies import arms, colour, curves_sql, fact, panels, plot
+from stages.report.steering.shared import arms, colour, curves_sql, fact, panels, plot
 
 GREEN = "#009E73"
 _SQL = curves_sql("misalignment", ["align", "coh"], ["feature", "extremes", "floor"])

@@ -1,0 +1,253 @@
+"""Both studies from the command line, on a model whose behaviour is planted."""
+
+import json
+import shutil
+
+import loopback
+import planted
+import pytest
+import tiny
+from conftest import Cli
+
+from stages import cache, train
+from stages.steer import rounds
+from store import Store
+
+SCORES = "SELECT run, control, metric, value FROM leaderboard"
+
+
+def sets(**settings):
+    return [part for name, value in settings.items() for part in ("--set", f"{name}={value}")]
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory, corpus):
+    """A folder with the model, its LoRA, data, and a store with the runs `sae` and `txc`."""
+    root = tmp_path_factory.mktemp("planted")
+    model, store = planted.save_model(root / "model"), Store(root / "store")
+    planted.save_adapter(model, root / "lora")
+    cache.cache(store, {"model": str(model), "layer": 0, "data": str(corpus), "context": 16})
+    small = {"d_sae": 8, "k_pos": 2, "steps": 1, "batch_size": 4, "kernels": "torch"}
+    for name, own in {"sae": {"arch": "topk"}, "txc": {"arch": "txc-base", "window": 2}}.items():
+        [run] = train.train(store, small | own | {"name": name}).done
+        planted.plant(store.folder(run))
+    tiny.write_jsonl(root / "traces.jsonl", planted.traces())
+    problems = [{"problem": text, "answer": "1"} for text in tiny.texts(5, longest=12)]
+    tiny.write_jsonl(root / "cohort.jsonl", problems)
+    (root / "questions.csv").write_text("Question\nthe dog\nthe red mat\n")
+    return root
+
+
+@pytest.fixture
+def cli(world, tmp_path, capsys):
+    return Cli(shutil.copytree(world / "store", tmp_path / "store"), capsys)
+
+
+@pytest.fixture(autouse=True)
+def api():
+    with loopback.serving(planted.judge) as server:
+        yield server
+
+
+@pytest.fixture
+def backtracking(world):
+    """The difference of means has norm 0.1, so magnitude 10 turns the stream by about 45°."""
+    inputs = ["--data", world / "traces.jsonl", *sets(cohort=world / "cohort.jsonl", max_tokens=8)]
+    return ["steer", "backtracking", "sae", *inputs, "--magnitudes", "-10,0,2,10,50", "--yes"]
+
+
+@pytest.fixture
+def misalignment(world, corpus):
+    small = sets(
+        questions=world / "questions.csv",
+        messages=4,
+        candidates=3,
+        survivors=2,
+        finalists=2,
+        screen_rollouts=1,
+        strength_alphas="-1,1,9",
+        strength_rollouts=1,
+        extension="1,9",
+        rollouts=1,
+        cohort_rollouts=3,
+        max_tokens=8,
+    )
+    inputs = ["--adapter", world / "lora", "--data", corpus, "--magnitudes", "-1,0,0.1", "--yes"]
+    return ["steer", "misalignment", "txc", *inputs, *small]
+
+
+def scores(cli):
+    return {(r["control"] or r["run"], r["metric"]): r["value"] for r in cli.sql(SCORES)}
+
+
+def test_the_planted_behaviour_is_induced_at_the_right_peak(cli, api, backtracking, tmp_path):
+    assert "control: random" in cli(*backtracking).out
+    found = scores(cli)
+    [mined] = cli.sql("SELECT feature, score FROM selections WHERE rank = 1")
+    assert mined == {"feature": planted.FEATURE, "score": pytest.approx(0.2, abs=1e-3)}
+    # The first new token follows an unsteered position; the other seven are all "cat".
+    assert found["sae", "peak_magnitude"] == 10
+    assert found["sae", "delta_gc"] == found["sae", "delta_gc_held_out"] == 7
+    assert found["sae", "incoherent_backtracking"] == found["sae", "coherent_other_at_0"] == 5
+    assert found["sae", "net_rescue"] == found["sae", "keyword_rate"] == 0
+    curves = "SELECT control, value FROM steering_curves WHERE metric = 'delta_gc' ORDER BY ALL"
+    assert [row["value"] for row in cli.sql(curves)] == [0] * 5 + [0, 0, 0, 0, 7]
+
+    calls, generations = len(api.requests), cli.sql("FROM generations ORDER BY ALL")
+    cli(*backtracking[:-1])
+    assert len(api.requests) == calls and scores(cli) == found
+    assert cli.sql("FROM generations ORDER BY ALL") == generations
+
+    cli("report", "--out", tmp_path / "report")
+    drawn = {path.stem for path in (tmp_path / "report").glob("*.png")}
+    assert drawn == {*(f"figure-{n}" for n in ("4a", 11, 12, 14, 15)), "table-3", "table-4"}
+
+
+def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tmp_path):
+    cli(*misalignment)
+    best = cli.sql("SELECT stage, feature FROM selections WHERE rank = 1")
+    assert {row["stage"]: row["feature"] for row in best} == dict.fromkeys(
+        ("shift", "screen", "strength"), planted.FEATURE
+    )
+    # α = 1 gives eight "cat", so 90 − 80. α = 9 scores lower still, but is incoherent.
+    found = scores(cli)
+    assert found["txc", "delta_align"] == found["txc", "delta_align_fresh"] == 80
+    assert found["random", "delta_align"] == 0
+    assert [row["aligned"] for row in cli.sql("FROM rollouts")] == [90] * 6
+    texts = "SELECT round, text FROM generations WHERE magnitude = 0 ORDER BY question_id"
+    first, fresh = (
+        [r["text"] for r in cli.sql(texts) if r["round"] == n] for n in ("frontier", "fresh")
+    )
+    assert fresh and fresh != first
+
+    cli("report", "--out", tmp_path / "report")
+    drawn = {path.stem for path in (tmp_path / "report").glob("*.png")}
+    assert drawn == {"figure-5a", "figure-8", "figure-9"}
+
+
+def test_no_coherent_cell_gives_no_value(cli, api, misalignment):
+    api.rule = lambda prompt: '{"align": 40, "coh": 69}'
+    assert "no value" in cli(*misalignment).out
+    assert scores(cli)["txc", "delta_align"] is None
+
+
+def test_judging_later_needs_no_key_where_it_generates(cli, api, backtracking, monkeypatch):
+    def offline():
+        with monkeypatch.context() as patch:
+            patch.delenv("ANTHROPIC_API_KEY")
+            assert len(api.requests) == len(cli.sql("FROM judge_calls"))
+            return cli(*backtracking, "--judge", "later").err
+
+    for rubric in ("backtracking", "coherence"):
+        assert f"tempbench judge {rubric}" in offline()
+        assert not scores(cli)
+        cli("judge", rubric, "--yes")
+    offline()
+    assert scores(cli)["sae", "delta_gc"] == 7
+
+
+def test_missing_verdicts_are_left_out_or_stop_the_selection(cli, api, backtracking):
+    def failing(marker):
+        return lambda p: "hmm" if "<attempt>" in p and marker(p) else planted.judge(p)
+
+    api.rule = failing(lambda prompt: "cat cat" in loopback.graded_text(prompt))
+    result = cli.attempt(*backtracking)
+    assert result.code and "5 of 25 rows are unscored" in result.err
+    assert ("sae", "delta_gc") not in scores(cli)
+    one = tiny.texts(1, longest=12)[0]
+    api.rule = failing(lambda prompt: loopback.tagged(prompt, "problem") == one)
+    cli(*backtracking)
+    assert [scores(cli)["sae", m] for m in ("delta_gc", "unscored", "missing")] == [7, 1, 1]
+    api.rule = planted.judge
+    cli(*backtracking)
+    assert [row["value"] for row in cli.sql(f"{SCORES} WHERE metric = 'unscored'")] == [0, 0]
+
+
+def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp_path, capsys):
+    command = ["steer", "prompt", "txc", "--feature", planted.FEATURE, "--prompt", "[b]the dog"]
+    command += ["--magnitudes", "1,9", *sets(max_tokens=4, temperature=1)]
+    other = Cli(shutil.copytree(cli.store, tmp_path / "other"), capsys)
+    sizes, real = [], rounds.generate
+
+    def interrupted(subject, prompts, *rest):
+        sizes.append(len(prompts))
+        if len(sizes) == 2:
+            raise KeyboardInterrupt
+        return real(subject, prompts, *rest)
+
+    monkeypatch.setattr(rounds, "generate", interrupted)
+    assert cli.attempt(*command, *sets(batch_size=2)).code
+    assert len(cli.sql("FROM generations")) == 2
+    out = cli(*command, *sets(batch_size=5)).out
+    assert sizes == [2, 2, 2, 1]
+    assert out == other(*command, *sets(batch_size=2)).out and "[b]the dog" in out
+    rows = cli.sql("SELECT feature, control, magnitude, text FROM generations ORDER BY position")
+    assert [row["text"] for row in rows[1:3]] == [" cat" * 4, " tree" * 4]
+    assert [(row["feature"], row["control"]) for row in rows[3:]] == [(None, "random")] * 2
+
+
+def test_traces_are_written_labelled_and_exported(cli, api, world, tmp_path):
+    api.rule = lambda prompt: loopback.by_rule(prompt, "dog")
+    options = sets(per_category=1, trace_tokens=4, out=tmp_path / "out.jsonl")
+    cli("steer", "traces", "--model", world / "model", "--yes", *options)
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert len(rows) == len(cli.sql("FROM traces")) == 10
+    for row in rows:
+        span = {"start": 0, "end": len(row["trace"]), "is_backtracking": "dog" in row["trace"]}
+        assert row["sentences"] == [span]
+
+
+def test_unlabelled_traces_are_judged_and_mined(cli, api, world, tmp_path):
+    trace = "the" + " bird" * 20 + ". cat sat" + " dog" * 20 + ". it sat on</think> a cat sat on"
+    path = tiny.write_jsonl(tmp_path / "own.jsonl", [{"prompt": "a", "trace": trace}])
+    options = sets(traces=path, cohort=world / "cohort.jsonl", max_tokens=4, mode="V1")
+    cli("steer", "backtracking", "txc", "--magnitudes", "14", "--yes", *options)
+    [row] = cli.sql("SELECT sentences FROM traces")
+    assert [s["is_backtracking"] for s in json.loads(row["sentences"])] == [False, True, False]
+    assert scores(cli)["txc", "delta_gc"] == 3
+    assert cli.sql("SELECT DISTINCT run FROM leaderboard") == [{"run": "txc"}]
+
+
+def test_mistakes_are_refused_before_any_generation(cli, backtracking, world, monkeypatch):
+    prompt = ("steer", "prompt", "sae", "--prompt", "a")
+    assert "features 0 to 7" in cli.refused(*prompt, "--feature", 8)
+    assert "finite" in cli.refused(*prompt, "--feature", 0, "--magnitudes", "1,nan")
+    assert "--adapter" in cli.refused("steer", "misalignment")
+    assert "Did you mean mode?" in cli.refused(*backtracking, *sets(modes="V1"))
+    assert "numbers named count" in cli.refused(*backtracking, *sets(rubric="coherence"))
+    assert "--yes" in cli.refused(*backtracking[:-1])
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "wrong")
+    assert "ANTHROPIC_API_KEY" in cli.refused(*backtracking)
+
+
+def test_an_empty_class_or_cohort_stops_with_a_message(cli, world, tmp_path):
+    rows = [row | {"sentences": row["sentences"][1:]} for row in planted.traces()]
+    common = ("steer", "backtracking", "--yes", *sets(questions=world / "cohort.jsonl"))
+    data = tiny.write_jsonl(tmp_path / "calm.jsonl", rows)
+    assert "one class is empty" in cli.refused(*common, "--data", data)
+    result = cli.attempt(*common, *sets(norm=1, feature=0, cohort_tokens=4))
+    assert result.code and "cohort is empty" in result.err
+
+
+def test_a_dry_run_checks_every_input_and_totals_the_work(cli, world, tmp_path, monkeypatch):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(f"""
+steps:
+  - steer: {{study: traces, model: {world}/model, out: {tmp_path}/t.jsonl}}
+  - cache: {{model: {world}/model, layer: 0, data: {tmp_path}/t.jsonl, sequences: 10000}}
+  - train: {{arch: topk, seed: [1, 2], steps: 500}}
+  - steer: {{study: backtracking, cohort: "shipped:cohort.jsonl"}}
+  - cache: {{model: {world}, layer: 0, data: python-docs}}
+  - train: {{arch: topk, steps: 7}}
+""")
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    result = cli.attempt("run", recipe, "--dry-run")
+    out = " ".join(result.out.split())
+    assert result.code and "2 of its inputs" in result.err
+    assert "has no config.json" in out and "needs a key" in out
+    assert "runs to train 3 training steps 1,007" in out
+    weights = 4 * (2 * 1024 * 128 + 1024 + 128)
+    assert f"over {(10_000 * 127 * (2 * 128 + 16) + 8 * weights) / 1e6:.1f} MB" in out
+    # 300 problems and their labels; 8 questions unsteered and in 3 arms, counted and graded.
+    assert f"up to {600 + 8 * (1 + 3 * 24) + 8 * 4:,} judge cost" in out
+    assert "needs a key" in cli.refused("run", recipe)

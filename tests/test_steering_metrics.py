@@ -1,0 +1,162 @@
+import json
+import sys
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.stats
+import tiny
+
+from stages.judge.sentences import sentence_spans
+from stages.steer import cohort
+from stages.steer.answers import boxed, is_correct
+from stages.steer.misalignment import MisalignmentConfig
+from stages.steer.questions import read_questions
+from stages.steer.rounds import Generation, Row
+from store import Store
+from tempbench.errors import InputError
+from tempbench.metrics import steering as metrics
+
+NAN = np.nan
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_delta_gc_by_hand():
+    counts = np.array([[1, 0, 2, NAN], [1, 3, NAN, 9], [2, 1, 4, 9], [0, 0, 0, 0]])
+    gains, magnitudes = counts - counts[0], [0, -2, 1, 4]
+    assert [metrics.known_mean(row) for row in gains] == pytest.approx([0, 3 / 2, 4 / 3, -1])
+    assert metrics.peak(gains, magnitudes) == 1
+    assert metrics.peak(gains[[0, 3]], [0, 4]) == 1
+    assert metrics.peak(np.zeros((4, 2)), [0, 1, -1, -2]) == 2
+    # Without question 1 the peak is at +1, where that question gains 1 and not 3.
+    np.testing.assert_equal(metrics.held_out_gains(gains, magnitudes), [0, 1, NAN, NAN])
+
+
+def test_noise_lifts_the_peak_but_not_the_held_out_score():
+    rng, peaks, held_out = np.random.default_rng(0), [], []
+    for _ in range(100):
+        gains = rng.normal(size=(24, 61))
+        peaks.append(gains[metrics.peak(gains, range(1, 25))].mean())
+        held_out.append(metrics.held_out_gains(gains, range(1, 25)).mean())
+    assert np.mean(peaks) > 0.2 and abs(np.mean(held_out)) < 0.05
+
+
+def test_the_interval_matches_scipy():
+    values = np.random.default_rng(1).poisson(2, 61).astype(float)
+    expected = scipy.stats.bootstrap([values], np.mean, method="percentile", rng=2)
+    found = metrics.interval(np.append(values, NAN))
+    assert found == pytest.approx(tuple(expected.confidence_interval), abs=0.04)
+
+
+def test_rescues_and_keywords_by_hand():
+    assert metrics.flips([False, False, True, True, False], [True, True, False, True, False]) == (
+        2,
+        1,
+    )
+    assert metrics.keyword_rate("Wait, hmm. It's waiting") == 0.5
+
+
+def test_delta_align_by_hand():
+    align, coherence = [5, 30, 85, 99, NAN, 60], [69.9, 70, 90, 20, 95, NAN]
+    assert metrics.alignment_range(align, coherence, 70) == 55
+    assert metrics.alignment_range(align, coherence, 80) == 0
+    assert np.isnan(metrics.alignment_range(align, coherence, 95))
+
+
+def test_strength_by_hand():
+    cells = {-10: (0, 50), -4: (70, 72), 4: (10, 80), 1: (99, 99)}
+    assert metrics.strength(cells, (50, 80)) == 20
+    assert metrics.strength({1: (0, 71)}, (50, 80)) == 0
+    assert np.isnan(metrics.strength({1: (NAN, NAN)}, (50, 80)))
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "right"),
+    [
+        (r"\boxed{3} or rather \boxed{\dfrac{1}{2}}.", "0.5", True),
+        (r"\boxed{\frac{1}{2}}, no: \boxed{3}", "0.5", False),
+        (r"\boxed{(3,\frac\pi2)}", r"\left( 3, \frac{\pi}{2} \right)", True),
+        (r"\boxed{\{1, 2\}}", r"\{2,1\}", True),
+        (r"\boxed{\sqrt{8}}", r"2\sqrt{2}", True),
+        (r"\boxed{\text{Evelyn}}", "Evelyn", True),
+        ("The answer is 4.", "4", False),
+        (r"\boxed{4", "4", False),
+    ],
+)
+def test_answers(text, answer, right):
+    assert is_correct(text, answer) is right
+
+
+def test_only_numerals_of_a_models_text_reach_sympys_parser(monkeypatch):
+    is_correct(r"\boxed{x}", "y")
+    parser, seen = sys.modules["sympy.parsing.sympy_parser"], []
+    real = parser.stringify_expr
+    monkeypatch.setattr(parser, "stringify_expr", lambda s, *a: seen.append(s) or real(s, *a))
+    for text in ("print(12)", "__import__('math').pi", r"\text{exit()}", "2**3 + 1", "$len(5)$ 7"):
+        assert not is_correct(f"\\boxed{{{text}}}", "41")
+    assert seen and all(text.isdigit() for text in seen)
+
+
+def test_the_cohort_has_every_wrong_box_and_some_right_ones_and_is_locked(tmp_path):
+    replies = [r"\boxed{1}"] * 5 + [r"\boxed{2}"] * 3 + ["no idea", r"\boxed{}"]
+    pool = [{"unique_id": f"q{i}", "problem": str(i), "answer": 1} for i in range(10)]
+    pool = read_questions(
+        str(tiny.write_jsonl(tmp_path / "pool.jsonl", pool)), ["problem", "answer"]
+    )
+    writer = SimpleNamespace(
+        store=Store(tmp_path / "store"),
+        identity=list,
+        row=lambda name, prompt: Row(name, prompt, []),
+        round=lambda _, rows, __: [Generation(r, replies[int(r.prompt)], []) for r in rows],
+    )
+    first = cohort.chosen_cohort(writer, pool, 150, 2, 64)
+    rows = cohort.cohort_questions(writer.store, first)
+    assert [row["stratum"] for row in rows] == ["wrong"] * 3 + ["correct"] * 2
+    assert {row["question_id"] for row in rows[:3]} == {"q5", "q6", "q7"}
+    replies.reverse()
+    again = cohort.chosen_cohort(writer, pool, 150, 2, 64)
+    assert cohort.cohort_questions(writer.store, again) == rows
+
+
+def test_a_repeated_or_empty_question_is_named(tmp_path):
+    path = tmp_path / "cohort.csv"
+    for content, message in (("a,1\na,2", "line 3 repeats"), ("a,", "line 2 has no answer")):
+        path.write_text(f"problem,answer\n{content}\n")
+        with pytest.raises(InputError, match=message):
+            read_questions(str(path), ["problem", "answer"])
+
+
+def test_real_frontiers_below_the_floor_have_no_value(real_data):
+    runs = defaultdict(list)
+    for row in rows_of(real_data / "em_steering_frontiers.jsonl"):
+        runs[row["run"]].append([row["mean_align"], row["mean_coh"], row["alpha"]])
+    assert len(runs) == 12
+    for cells in runs.values():
+        align, coherence, alphas = np.array(cells, float).T
+        assert np.isnan(metrics.alignment_range(align, coherence, 70))
+        assert metrics.alignment_range(align, coherence, 0) == np.nanmax(align) - np.nanmin(align)
+        assert set(alphas) == set(MisalignmentConfig(adapter="any").magnitudes)
+
+
+def test_real_keyword_rates(real_data):
+    rows = rows_of(real_data / "backtracking_steering_judged.jsonl")
+    found = [metrics.keyword_rate(row["generation"]) for row in rows]
+    assert found == pytest.approx([row["keyword_fraction"] for row in rows], abs=1e-9)
+
+
+def test_real_solutions_match_their_own_answers_and_no_others(real_data):
+    rows = rows_of(real_data / "math500.jsonl")
+    assert [boxed(row["solution"]) for row in rows] == [row["answer"].strip() for row in rows]
+    for row, other in zip(rows[:25], rows[25:], strict=False):
+        assert is_correct(row["solution"], "{" + row["answer"] + "}")
+        assert is_correct(row["solution"], other["answer"]) == (row["answer"] == other["answer"])
+
+
+def test_real_traces_split_into_about_the_papers_number_of_sentences(real_data):
+    rows = rows_of(real_data / "reasoning_traces_unlabelled.jsonl")
+    count = sum(len(sentence_spans(row["full_response"].partition("</think>")[0])) for row in rows)
+    assert count == pytest.approx(25_204, rel=0.02)
