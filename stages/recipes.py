@@ -73,9 +73,9 @@ def _foresee_caches(course: Course, settings: Settings) -> list[Cell]:
             raise
         forecast.partial = True
         return []
-    name = {"name": f"cache of {settings['data']}"} if promised else {}
     forecast.count([cell.request for cell in cells])
-    return [replace(cell, request=replace(cell.request, **name)) for cell in cells]
+    name = f"cache of {settings.get('data')}"
+    return [replace(c, request=replace(c.request, name=name)) if promised else c for c in cells]
 
 
 def _cache(course: Course, settings: Settings) -> None:

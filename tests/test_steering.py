@@ -53,7 +53,7 @@ def api():
 def backtracking(world):
     """The difference of means has norm 0.1, so magnitude 10 turns the stream by about 45°."""
     inputs = ["--data", world / "traces.jsonl", *sets(cohort=world / "cohort.jsonl", max_tokens=8)]
-    return ["steer", "backtracking", "sae", *inputs, "--magnitudes", "-10,0,2,10,50", "--yes"]
+    return ["steer", "backtracking", "sae", *inputs, "--magnitudes", "-10,0,2,10,30", "--yes"]
 
 
 @pytest.fixture

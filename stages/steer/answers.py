@@ -17,9 +17,15 @@ def boxed(text: str) -> str | None:
     return None
 
 
+def _plain(latex: str) -> str:
+    """Without differences of spacing and size, which would cost a parse or defeat it."""
+    bare = re.sub(r"\\[,;:! ]|\\(left|right)\b|\s", "", latex.lower())
+    return re.sub(r"\\[dt]frac", r"\\frac", bare).rstrip(".")
+
+
 @cache
 def _same(given: str, answer: str) -> bool:
-    if given.split() == answer.split():
+    if _plain(given) == _plain(answer):
         return True
     from math_verify import LatexExtractionConfig, parse, verify
 

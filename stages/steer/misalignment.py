@@ -188,7 +188,7 @@ class Misalignment(Study[MisalignmentConfig]):
             ]
 
         made = [row for setting in settings for row in rows(*setting)]
-        return self.writer.round(name, made, self._sampling, arm and Directions(arm.run))
+        return self.writer.round(name, made, self._sampling, Directions(arm.run) if arm else None)
 
     def _round(
         self, name: str, arm: Arm, settings: Sequence[Setting], rollouts: int

@@ -87,7 +87,7 @@ class Arm:
 
     @property
     def name(self) -> str:
-        return " ".join(filter(None, [self.control, not self.shared and self.run.work.name]))
+        return " ".join(filter(None, [self.control, None if self.shared else self.run.work.name]))
 
     @property
     def identity(self) -> list[object]:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
-KEYWORDS = ("wait", "hmm")
+KEYWORDS = re.compile(r"\b(?:wait|hmm)\b", re.IGNORECASE)
 FOLDS, RESAMPLES = 5, 10_000
 COHERENCE_KEPT = 0.9
 
@@ -56,8 +56,7 @@ def flips(before: Sequence[bool], after: Sequence[bool]) -> tuple[int, int]:
 
 def keyword_rate(text: str) -> float:
     """The share of words that are "wait" or "hmm": Ward et al.'s measure of backtracking."""
-    words = re.findall(r"[a-z']+", text.lower())
-    return sum(word in KEYWORDS for word in words) / len(words) if words else np.nan
+    return len(KEYWORDS.findall(text)) / words if (words := len(text.split())) else np.nan
 
 
 def coherent_extremes(align: ArrayLike, coherence: ArrayLike, floor: float) -> list[int]:

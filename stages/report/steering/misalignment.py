@@ -29,7 +29,7 @@ def _frontier(rows: list[Row]) -> Figure:
         first, top = own[0], fact(own[0], "feature")
         marker = "x" if first["control"] else look(first["arch"]).marker
         coherence, align = (_curve(own, top, metric)[1] for metric in ("coh", "align"))
-        style = {"color": colour(first), "marker": marker, "ls": next(styles[first["arch"]])}
+        style: Row = {"color": colour(first), "marker": marker, "ls": next(styles[first["arch"]])}
         axes.plot(coherence, align, ms=4, linewidth=0.8, label=label, **style)
     axes.axvspan(floor, 103, color=GREEN, alpha=0.1, linewidth=0, label=f"coherence ≥ {floor:g}")
     axes.set(xlim=(-3, 103), ylim=(-3, 103), xlabel="mean coherence", ylabel="mean alignment")

@@ -32,7 +32,8 @@ def scores_sql(suite: str, metrics: Sequence[str]) -> str:
 def curves_sql(suite: str, metrics: Sequence[str], facts: Sequence[str]) -> str:
     chosen = "".join(f", facts ->> '{name}' AS chosen_{name}" for name in facts)
     return (
-        f"SELECT {STUDY}, {ARM}, control,\n    feature, magnitude, metric, value, low, high, n{chosen}\n"
+        f"SELECT {STUDY}, {ARM}, control,\n"
+        f"    feature, magnitude, metric, value, low, high, n{chosen}\n"
         "FROM steering_curves JOIN (SELECT key AS eval_id, facts FROM work) USING (eval_id)\n"
         f"WHERE suite = '{suite}' AND metric IN ({', '.join(map(repr, metrics))})\n"
         "ORDER BY protocol, cache, control NULLS FIRST, variant, seed, feature, magnitude, metric\n"
