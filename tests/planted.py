@@ -14,7 +14,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-FEATURE, D = 5, 128
+FEATURE, D = 5, 1024
+"""The stream is wide, so that a random direction hardly overlaps axis 1."""
 TOKENIZER = tiny.make_tokenizer("llama")
 
 
@@ -30,6 +31,8 @@ def save_model(folder):
         intermediate_size=4,
         num_hidden_layers=2,
         num_attention_heads=2,
+        head_dim=2,
+        initializer_range=0.005,
         bos_token_id=0,
         eos_token_id=1,
         tie_word_embeddings=False,

@@ -234,7 +234,7 @@ def test_a_dry_run_checks_every_input_and_totals_the_work(cli, world, tmp_path, 
     recipe.write_text(f"""
 steps:
   - steer: {{study: traces, model: {world}/model, out: {tmp_path}/t.jsonl}}
-  - cache: {{model: {world}/model, layer: 0, data: {tmp_path}/t.jsonl, sequences: 10000}}
+  - cache: {{model: {world}/model, layer: 0, data: {tmp_path}/t.jsonl, sequences: 1000}}
   - train: {{arch: topk, seed: [1, 2], steps: 500}}
   - steer: {{study: backtracking, cohort: "shipped:cohort.jsonl"}}
   - cache: {{model: {world}, layer: 0, data: python-docs}}
@@ -246,8 +246,8 @@ steps:
     assert result.code and "2 of its inputs" in result.err
     assert "has no config.json" in out and "needs a key" in out
     assert "runs to train 3 training steps 1,007" in out
-    weights = 4 * (2 * 1024 * 128 + 1024 + 128)
-    assert f"over {(10_000 * 127 * (2 * 128 + 16) + 8 * weights) / 1e6:.1f} MB" in out
+    weights = 4 * (2 * 8192 * 1024 + 8192 + 1024)
+    assert f"over {(1000 * 127 * (2 * 1024 + 16) + 8 * weights) / 1e6:.1f} MB" in out
     # 300 problems and their labels; 8 questions unsteered and in 3 arms, counted and graded.
     assert f"up to {600 + 8 * (1 + 3 * 24) + 8 * 4:,} judge cost" in out
     assert "needs a key" in cli.refused("run", recipe)
