@@ -95,8 +95,12 @@ class Hub(Data):
         from datasets import load_dataset
 
         theirs, revision = [self._columns.get(c, c) for c in columns], self._revision
+        options = self._options | {"revision": revision}
+        if "parquet" in options:  # naming the files passes over the repository's loading script
+            files = f"hf://datasets/{options['path']}@{revision}/{options['parquet']}"
+            options = {"path": "parquet", "data_files": files, "split": "train"}
         try:
-            rows = load_dataset(**self._options, revision=revision, streaming=True)
+            rows = load_dataset(**options, streaming=True)
             for number, row in enumerate(rows, 1):
                 where, values = pick(row, theirs, f"{self.label}, row {number}")
                 yield Record(where, {c: values[t] for c, t in zip(columns, theirs, strict=True)})

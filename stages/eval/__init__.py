@@ -5,6 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from stages.eval.core import Core
+from stages.eval.detection import Backtracking, Misalignment
+from stages.eval.preference import Preference
+from stages.eval.probing import Probing
 from stages.eval.suite import Run, Suite
 from stages.eval.synthetic import Coupling, Denoising
 from stages.progress import log
@@ -14,7 +17,15 @@ from store import Request, Store, Work
 from tempbench.devices import default_device, describe
 from tempbench.errors import InputError, require
 
-SUITES: dict[str, type[Suite[Any]]] = {"core": Core, "denoising": Denoising, "coupling": Coupling}
+SUITES: dict[str, type[Suite[Any]]] = {
+    "core": Core,
+    "denoising": Denoising,
+    "coupling": Coupling,
+    "probing": Probing,
+    "preference": Preference,
+    "backtracking": Backtracking,
+    "misalignment": Misalignment,
+}
 
 
 def make_suite(store: Store, name: str, settings: Settings) -> Suite[Any]:
@@ -40,6 +51,7 @@ def _cell(name: str, suite: Suite[Any], run: Run, controls: bool = False) -> Cel
             "layer": layer,
             "data": data.label,
             "model": data.model,
+            "judge": data.judge,
             "settings": as_text(settings),
             "protocol": protocol,
             "question": make_key(name, settings, data.origin, scored),
@@ -86,6 +98,7 @@ def evaluate_runs(
     log.info("Scoring %d run(s) on %s.", len(runs) - len(skipped), name)
     sweep = perform_all(store, cells)
     sweep.skipped += skipped
+    sweep.failed += suite.failed.items()
     return sweep
 
 

@@ -12,6 +12,7 @@ from tempbench.activations.cache import Cache
 from tempbench.devices import default_device
 from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.folder import config_from
+from tempbench.training.trainer import TrainConfig, samples, untrained
 
 C = TypeVar("C")
 
@@ -30,6 +31,12 @@ class Run:
 
     def dictionary(self) -> Dictionary:
         return tempbench.load_dictionary(self.store.folder(self.work), str(default_device()))
+
+    def untrained(self) -> Dictionary:
+        """The dictionary as it stood before the run's first step."""
+        training = TrainConfig(**self.work.config["training"])
+        sampler = samples(self.activations(), self.config, training)
+        return untrained(self.config, training, sampler).to(default_device())
 
     def activations(self) -> Cache:
         """The layers of its cache that the dictionary reads."""
@@ -63,6 +70,8 @@ class Dataset(NamedTuple):
     """Identifies what it holds now."""
     model: str | None = None
     """The model read, if it is not the cache's."""
+    judge: str | None = None
+    """The model that labelled it, where that is known."""
 
 
 class Suite(ABC, Generic[C]):
@@ -73,6 +82,8 @@ class Suite(ABC, Generic[C]):
 
     def __init__(self, store: Store, config: C) -> None:
         self.store, self.config = store, config
+        self.failed: dict[str, str] = {}
+        """The parts of its data that it has had to go without, with the reason."""
 
     @abstractmethod
     def objection(self, run: Run) -> str | None:

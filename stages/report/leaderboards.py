@@ -17,7 +17,8 @@ class Column(NamedTuple):
 
     @property
     def heading(self) -> str:
-        return self.metric + ("" if self.budget is None else f"@{self.budget}")
+        budget = "" if self.budget is None else f"@{self.budget}"
+        return self.metric + budget + (f", {self.task}" if self.task else "")
 
 
 class Board(NamedTuple):
@@ -52,6 +53,34 @@ BOARDS = {
         [Column("gauc"), Column("eauc")],
         note="`mean` has the data's mean as its only atom. A perfect match scores 0.990.",
     ),
+    "probing": Board(
+        [
+            Column("auc_bar"),
+            *(Column("auc", budget) for budget in (1, 5, 20, 160, 640)),
+            Column("auc_bar", task="all tasks"),
+        ],
+        note="Means over tasks. The panel's two cross-token tasks count only in `all tasks`.",
+    ),
+    "preference": Board(
+        [
+            Column(metric)
+            for metric in (
+                *("semantic_mass", "semantic", "mixed", "length_spurious"),
+                *("length_chosen", "length_rejected", "length_p"),
+            )
+        ],
+        note="`semantic` means only that a feature's correlation with length is under 0.2.",
+    ),
+    "backtracking": Board(
+        [Column("pr_auc", 8), Column("pr_auc", 1), Column("pr_auc", 32), Column("roc_auc", 8)],
+        note="`pooled` takes a per-token code's peak over offsets −13 to −8. `shuffled` reorders "
+        "each window.",
+    ),
+    "misalignment": Board(
+        [Column("pr_auc", 16), Column("pr_auc", 1), Column("pr_auc", 32), Column("roc_auc", 16)],
+        note="Every code is pooled over the answer, so `pooled` repeats a per-token score. "
+        "`shuffled` reorders each window.",
+    ),
 }
 
 _SCORES = """
@@ -76,8 +105,9 @@ def spread(row: Row | None) -> str:
         return ""
     if row["mean"] is None:
         return "no value"
-    digits = 3 if abs(row["mean"]) < 10 else 1
-    mean, low, high = (f"{row[name]:.{digits}f}" for name in ("mean", "low", "high"))
+    form = ".2g" if row["metric"] == "length_p" else ".3f" if abs(row["mean"]) < 10 else ".1f"
+    form = ".3g" if row["metric"] in ("semantic", "mixed", "length_spurious") else form
+    mean, low, high = (f"{row[name]:{form}}" for name in ("mean", "low", "high"))
     return mean if row["seeds"] == 1 or low == high else f"{mean} ({low} to {high})"
 
 
