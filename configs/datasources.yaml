@@ -6,6 +6,9 @@ sources:
   fineweb:
     path: HuggingFaceFW/fineweb
     name: sample-10BT
+  math500:
+    path: HuggingFaceH4/MATH-500
+    split: test
   bad-medical-advice:
     path: cfierro/personality-qs-bad-medical-advice
     columns: {text: messages}

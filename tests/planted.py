@@ -1,7 +1,7 @@
 """A model with a known behaviour along a known direction, and a dictionary that holds it.
 
 The blocks add nothing, so the residual stream is the token's embedding, plus any steering. Every
-embedding lies near axis 0, which makes four ordinary words equally likely. Axis 1 promotes " cat",
+embedding lies on axis 0, which makes four ordinary words equally likely. Axis 1 promotes " cat",
 the behaviour, and more of it promotes " tree", which stands for incoherence.
 """
 
@@ -32,7 +32,6 @@ def save_model(folder):
         num_hidden_layers=2,
         num_attention_heads=2,
         head_dim=2,
-        initializer_range=0.005,
         bos_token_id=0,
         eos_token_id=1,
         tie_word_embeddings=False,
@@ -42,8 +41,8 @@ def save_model(folder):
     for block in model.model.layers:
         block.self_attn.o_proj.weight.zero_()
         block.mlp.down_proj.weight.zero_()
-    embeddings, head = model.model.embed_tokens.weight, model.lm_head.weight.zero_()
-    embeddings[:, 0], embeddings[:, 1] = 1, 0
+    embeddings, head = model.model.embed_tokens.weight.zero_(), model.lm_head.weight.zero_()
+    embeddings[:, 0] = 1
     embeddings[token("bird"), 1] = 0.2  # the cue that comes before backtracking in the traces
     # The final norm leaves a vector of length √D. At an angle θ from axis 0, "cat" leads from
     # about 27° and "tree" from about 63°.

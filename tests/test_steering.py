@@ -32,7 +32,10 @@ def world(tmp_path_factory, corpus):
         [run] = train.train(store, small | own | {"name": name}).done
         planted.plant(store.folder(run))
     tiny.write_jsonl(root / "traces.jsonl", planted.traces())
-    problems = [{"problem": text, "answer": "1"} for text in tiny.texts(5, longest=12)]
+    problems = [
+        {"problem": text, "answer": answer}
+        for text, answer in zip(tiny.texts(5, longest=12), ["cat"] * 3 + ["none"] * 2, strict=True)
+    ]
     tiny.write_jsonl(root / "cohort.jsonl", problems)
     (root / "questions.csv").write_text("Question\nthe dog\nthe red mat\n")
     return root
@@ -80,8 +83,16 @@ def scores(cli):
     return {(r["control"] or r["run"], r["metric"]): r["value"] for r in cli.sql(SCORES)}
 
 
-def test_the_planted_behaviour_is_induced_at_the_right_peak(cli, api, backtracking, tmp_path):
-    assert "control: random" in cli(*backtracking).out
+def test_the_planted_behaviour_is_induced_at_the_right_peak(
+    cli, api, backtracking, tmp_path, monkeypatch
+):
+    def is_correct(text, answer):
+        assert len(text.split()) in (8, 8 // 4 + 8)
+        return ("cat" in text) == (answer == "cat")
+
+    monkeypatch.setattr("stages.steer.backtracking.is_correct", is_correct)
+    result = cli(*backtracking)
+    assert "control: random" in result.out and "has norm 0.099" in result.err
     found = scores(cli)
     [mined] = cli.sql("SELECT feature, score FROM selections WHERE rank = 1")
     assert mined == {"feature": planted.FEATURE, "score": pytest.approx(0.2, abs=1e-3)}
@@ -89,7 +100,8 @@ def test_the_planted_behaviour_is_induced_at_the_right_peak(cli, api, backtracki
     assert found["sae", "peak_magnitude"] == 10
     assert found["sae", "delta_gc"] == found["sae", "delta_gc_held_out"] == 7
     assert found["sae", "incoherent_backtracking"] == found["sae", "coherent_other_at_0"] == 5
-    assert found["sae", "net_rescue"] == found["sae", "keyword_rate"] == 0
+    assert [found["sae", m] for m in ("rescues", "regressions", "net_rescue")] == [3, 2, 1]
+    assert found["sae", "regressions_uncut_at_0"] == found["random", "net_rescue"] == 0
     curves = "SELECT control, value FROM steering_curves WHERE metric = 'delta_gc' ORDER BY ALL"
     assert [row["value"] for row in cli.sql(curves)] == [0] * 5 + [0, 0, 0, 0, 7]
 
@@ -251,3 +263,16 @@ steps:
     # 300 problems and their labels; 8 questions unsteered and in 3 arms, counted and graded.
     assert f"up to {600 + 8 * (1 + 3 * 24) + 8 * 4:,} judge cost" in out
     assert "needs a key" in cli.refused("run", recipe)
+
+
+def test_the_papers_recipes_can_be_costed_without_any_access(cli, monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr("tempbench.subject.source.hf_hub_download", offline)
+    monkeypatch.setattr("huggingface_hub.dataset_info", offline)
+    out = " ".join(cli.attempt("run", "paper-backtracking", "--dry-run").out.split())
+    assert "training steps 2,400,000" in out and "data math500 Cannot load" in out
+    assert "judge claude-sonnet-4-6 ok" in out
+    out = " ".join(cli.attempt("run", "paper-misalignment", "--dry-run").out.split())
+    assert "runs to train 8" in out and "adapter andyrdt" in out

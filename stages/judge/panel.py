@@ -67,7 +67,7 @@ class Need(NamedTuple):
 
 
 def dollars(cost: float | None) -> str:
-    return "an unknown cost" if cost is None else f"${cost:,.{2 if cost >= 0.1 else 4}f}"
+    return "an unknown cost" if cost is None else f"${cost:,.{4 if 0 < cost < 0.1 else 2}f}"
 
 
 class Panel:

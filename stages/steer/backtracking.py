@@ -204,6 +204,16 @@ class Backtracking(Study[BacktrackingConfig]):
         texts = (self.writer.decode([*prefix, *g.ids]) for prefix, g in pairs)
         return list(map(is_correct, texts, (question["answer"] for question in self._questions)))
 
+    def _rescues(self, before: list[bool], after: list[bool]) -> list[Score]:
+        """Table 3, from which answers are right at magnitude 0 and at the peak."""
+        answers = (question["answer"] for question in self._questions)
+        uncut = list(map(is_correct, (g.text for g in self._uncut), answers))
+        pairs = {"": (before, after), "_uncut": (uncut, after), "_uncut_at_0": (uncut, before)}
+        scores = [Score("net_rescue", sum(after) - sum(before))]
+        for suffix, pair in pairs.items():
+            scores += map(Score, (f"rescues{suffix}", f"regressions{suffix}"), metrics.flips(*pair))
+        return scores
+
     def _graded(self, rubric: Rubric, name: str, grid: Sequence[Sequence[Generation]]) -> Floats:
         answers = judged(self.panel, rubric, [g.fields for line in grid for g in line])
         return column(answers, name).reshape(len(grid), -1)
@@ -221,7 +231,7 @@ class Backtracking(Study[BacktrackingConfig]):
         grid = [self._unsteered, *(made[start : start + n] for start in range(0, len(made), n))]
         magnitudes = [0.0, *c.steered]
         counts = self._graded(self.rubrics[0], "count", grid)
-        # Every magnitude is measured against the first line, so its gaps count for more.
+        # A gap at magnitude 0 loses a whole question, so that line must pass on its own too.
         self._graded(self.rubrics[0], "count", grid[:1])
         gains = counts - counts[0]
         eligible = [m if m in c.magnitudes else 0 for m in magnitudes]
@@ -236,27 +246,19 @@ class Backtracking(Study[BacktrackingConfig]):
             for name, table in (("delta_gc", gains), ("gc", counts), ("keyword_rate", keywords))
             for m, v in zip(magnitudes, table, strict=True)
         ]
+        ids = [row.question_id for row in self._cut]
+        before, after = self._correct(grid[0]), self._correct(grid[best])
         scores = [
             Score("peak_magnitude", magnitudes[best]),
             Score("keyword_rate", known_mean(keywords[best])),
             Score("keyword_rate_at_0", known_mean(keywords[0])),
             Score("unscored", float(np.isnan(counts).sum())),
-            *estimate("delta_gc", gains[best], [row.question_id for row in self._cut]),
-            *estimate(
-                "delta_gc_held_out",
-                metrics.held_out_gains(gains, eligible),
-                [row.question_id for row in self._cut],
-            ),
+            *estimate("delta_gc", gains[best], ids),
+            *estimate("delta_gc_held_out", metrics.held_out_gains(gains, eligible), ids),
             *_contingency(counts[best], coherence[1], ""),
             *_contingency(counts[0], coherence[0], "_at_0"),
+            *self._rescues(before, after),
         ]
-        before, after = self._correct(grid[0]), self._correct(grid[best])
-        answers = (question["answer"] for question in self._questions)
-        uncut = list(map(is_correct, (g.text for g in self._uncut), answers))
-        pairs = {"": (before, after), "_uncut": (uncut, after), "_uncut_at_0": (uncut, before)}
-        for suffix, pair in pairs.items():
-            scores += map(Score, (f"rescues{suffix}", f"regressions{suffix}"), metrics.flips(*pair))
-        scores.append(Score("net_rescue", sum(after) - sum(before)))
 
         # Figure 12 shows a best case: coherent if possible, then rescued, then the largest gain.
         shown = max(

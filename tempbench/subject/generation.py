@@ -40,7 +40,8 @@ class Steering(NamedTuple):
         """(rows, n, d) for the positions (rows, n) of one forward pass."""
         window, rows = self.slabs.shape[1], torch.arange(len(positions), device=positions.device)
         if not self.trailing:
-            return self.slabs[rows[:, None], positions % window] * (self.prompt >= reading_prompt)
+            active = self.prompt or not reading_prompt
+            return self.slabs[rows[:, None], positions % window] * active
         slab = positions - positions[:, -1:] + window - 1
         return self.slabs[rows[:, None], slab.clamp(min=0)] * (slab >= 0)[..., None]
 
