@@ -8,12 +8,12 @@ from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
-from store import Job
+from store import Job, StoreError
 
 log = logging.getLogger("tempbench")
 T = TypeVar("T")
 
-RECORD_SECONDS = 5
+RECORD_SECONDS, RETRY_SECONDS = 5, 120
 
 
 def bar(
@@ -47,7 +47,11 @@ class Progress:
         self._done += count
         self.bar.update(count)
         if time.monotonic() - self._recorded_at > RECORD_SECONDS:
-            self.flush()
+            try:
+                self.flush()
+            except StoreError as error:  # the work itself can go on
+                log.warning("Progress is not recorded for now. %s", error)
+                self._recorded_at = time.monotonic() + RETRY_SECONDS
 
     def flush(self) -> None:
         self._job.advance(self._done, self._total, self.pending)

@@ -103,10 +103,16 @@ def read_recipe(name: str, given: Settings, within: tuple[Path, ...] = ()) -> li
         )
         [(stage, settings)] = step.items()
         require(not settings or isinstance(settings, dict), f"{where} needs `name: value` pairs.")
+        for key, value in (settings or {}).items():
+            require(
+                value != "",
+                f"{where}: {key} has no value. Put a space after each colon, write a list as "
+                "[1, 2], and leave the commas out of a number.",
+            )
         filled = {
             key.replace("-", "_"): _fill(value, parameters, where)
             for key, value in (settings or {}).items()
-            if value not in ("", "null", "~")
+            if value not in ("null", "~")
         }
         if stage == "run":
             require("recipe" in filled, f"{where} needs `recipe: NAME`.")

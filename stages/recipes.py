@@ -53,7 +53,7 @@ def _train(course: Course, settings: Settings) -> None:
     if course.caches == [] and "cache" not in settings:
         raise InputError("None of the caches to train on could be made.")
     cells, skipped = train.plan(course.store, settings, course.caches or ())
-    sweep = perform_all(course.store, cells, course.dry_run)
+    sweep = perform_all(course.store, cells, course.dry_run, alone=False)
     sweep.skipped += skipped
     course.runs = [*(course.runs or ()), *sweep.done]
     course.sweep.extend(sweep)

@@ -66,13 +66,24 @@ def make(config: type[C], settings: Settings) -> C:
     return config(**values)
 
 
-def _options(value: Any, kind: Any) -> list[Any]:
+def _check_unambiguous(name: str, text: str) -> None:
+    """`--steps 1,500` is likelier one number than two, and `--d-sae 64,128` is not."""
+    if name not in ("k_pos", "window", "seed") and re.fullmatch(r"[1-9]\d?(,\d{3})+", text):
+        require(
+            all(part[0] != "0" and int(part).bit_count() == 1 for part in text.split(",")),
+            f"{name} {text} could be one number or a list. Write {text.replace(',', '')}, or "
+            f'"{text.replace(",", ", ")}" for a sweep.',
+        )
+
+
+def _options(name: str, value: Any, kind: Any) -> list[Any]:
     if get_origin(kind) is tuple:
         nested = isinstance(value, list) and value and isinstance(value[0], list)
         return list(value) if nested else [value]
     if isinstance(value, str) and (
         get_origin(kind) is Literal or str not in (kind, *get_args(kind))
     ):
+        _check_unambiguous(name, value)
         return [part.strip() for part in value.split(",")]
     return value if isinstance(value, list) else [value]
 
@@ -82,7 +93,9 @@ def grid(settings: Settings, types: Mapping[str, Any]) -> list[dict[str, Any]]:
     options = {}
     for name, value in settings.items():
         kind = choose(types, name, "setting")
-        options[name] = list(dict.fromkeys(parse(name, v, kind) for v in _options(value, kind)))
+        options[name] = list(
+            dict.fromkeys(parse(name, v, kind) for v in _options(name, value, kind))
+        )
         require(options[name], f"The list for {name} is empty.")
     size = math.prod(map(len, options.values()))
     require(size <= MAX_CELLS, f"This sweep has {size:,} cells; the limit is {MAX_CELLS:,}.")

@@ -62,8 +62,10 @@ def perform(store: Store, cell: Cell, wait: bool = True) -> Work | None:
     return work
 
 
-def perform_all(store: Store, cells: Sequence[Cell], dry_run: bool = False) -> Sweep:
-    """One cell's failure does not stop the others, unless it is the only cell.
+def perform_all(
+    store: Store, cells: Sequence[Cell], dry_run: bool = False, alone: bool = True
+) -> Sweep:
+    """One cell's failure does not stop the others, unless it is the only cell and `alone`.
 
     Cells that another process has claimed are left for last, so processes share a sweep.
     """
@@ -82,7 +84,7 @@ def perform_all(store: Store, cells: Sequence[Cell], dry_run: bool = False) -> S
             else:
                 queue.append((cell, True))
         except Exception as error:
-            if len(unique) == 1:
+            if alone and len(unique) == 1:
                 raise
             name = cell.request.default_name
             log.warning("%s failed: %s", name, error, exc_info=not isinstance(error, MENDABLE))

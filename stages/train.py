@@ -174,9 +174,10 @@ def plan(
     store: Store, settings: Settings, caches: Sequence[Work | Request] = ()
 ) -> tuple[list[Cell], list[tuple[str, str]]]:
     """The cells of a sweep over `caches`, and those that are impossible, with the reason."""
-    asked = combinations(settings)
+    asked, alone = combinations(settings), not caches
     if "cache" in settings or not caches:
-        caches = [chosen_cache(store, settings.get("cache"))]
+        planned = [cache for cache in caches if cache.name == settings["cache"]]
+        caches = planned or [chosen_cache(store, settings.get("cache"))]
     name, single = settings.get("name"), len(asked) * len(caches) == 1
     require(single or name is None, "--name fits one run, not a sweep of them.")
     cells, skipped = [], []
@@ -186,7 +187,7 @@ def plan(
                 config = architectures.resolve(arch, values, cache.facts)
                 cells.append(_Run(store, cache, config, name and str(name)).cell())
             except ImpossibleError as error:
-                if single:
+                if single and alone:
                     raise
                 skipped.append((f"{arch} {as_text(values)}".strip(), str(error)))
     return cells, skipped

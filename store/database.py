@@ -1,6 +1,7 @@
 """Connections to the DuckDB file, and its migrations."""
 
 import math
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import duckdb
 from filelock import FileLock
 
 FILE = "tempbench.duckdb"
+PATIENCE_SECONDS = 10
 Connection = duckdb.DuckDBPyConnection
 
 
@@ -38,7 +40,16 @@ def _attached(path: Path, write: bool) -> Iterator[Connection]:
     # Without the pinned version, a file made by a new DuckDB would not open in an older one.
     mode = "STORAGE_VERSION 'v1.0.0'" if write else "READ_ONLY"
     with _engine().cursor() as outer:
-        outer.execute(f"ATTACH '{quoted}' AS {alias} ({mode})")
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                outer.execute(f"ATTACH '{quoted}' AS {alias} ({mode})")
+                break
+            except duckdb.IOException as error:
+                # A program other than TempBench has the file open, perhaps only for a moment.
+                if "set lock" not in str(error) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
         try:
             with outer.cursor() as db:
                 db.execute(f"USE {alias}; BEGIN")

@@ -124,6 +124,8 @@ class Store:
                 log.info("%s is already done.", work.name)
                 with self.transaction() as db:
                     _asked(db, request)
+                    facts = json.dumps({**work.facts, **request.whereabouts})
+                    db.execute("UPDATE work SET facts = ? WHERE key = ?", [facts, work.key])
             else:
                 Job(self, request, device).run(action)
             return self.get(request.key)

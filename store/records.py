@@ -23,6 +23,8 @@ class Request:
     """Every setting, resolved."""
     facts: Mapping[str, Any]
     """What later stages and the views need to know about it."""
+    whereabouts: Mapping[str, Any] = field(default_factory=dict)
+    """Those facts that say where an input lies. Asking for finished work again renews them."""
     inputs: Sequence[str] = ()
     """The keys of the work that it is made from."""
     total: int = 0

@@ -10,8 +10,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def default_device() -> torch.device:
-    """The device that Accelerate gives this process."""
-    return torch.device(PartialState().device)
+    """The device that Accelerate gives this process, except Apple's, which lacks float64."""
+    device = torch.device(PartialState().device)
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def describe(device: torch.device) -> str:

@@ -21,7 +21,7 @@ def cache(
         str | None, Option(metavar="L", help="A block's output, from 0: 13, or a range 11-15.")
     ] = None,
     data: options.Data = None,
-    sequences: Annotated[int | None, Option(help="How many; 24,000 by default.")] = None,
+    sequences: Annotated[int | None, Option(help="How many; 24000 by default.")] = None,
     length: Annotated[
         int | None, Option("--context", help="Tokens in a sequence; 128 by default.")
     ] = None,
@@ -72,8 +72,8 @@ def train(
     d_sae: Annotated[
         str | None, Option(metavar="N", help="Latents; by default 8 times the model's width.")
     ] = None,
-    steps: Annotated[str | None, Option(metavar="N", help="20,000 by default.")] = None,
-    batch_size: Annotated[str | None, Option(metavar="N", help="1,024 by default.")] = None,
+    steps: Annotated[str | None, Option(metavar="N", help="20000 by default.")] = None,
+    batch_size: Annotated[str | None, Option(metavar="N", help="1024 by default.")] = None,
     lr: Annotated[str | None, Option(metavar="X", help="3e-4 by default.")] = None,
     seed: Annotated[str | None, Option(metavar="N", help="42 by default.")] = None,
     precision: Annotated[

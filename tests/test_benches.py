@@ -57,10 +57,15 @@ def test_denoising_scores_match_the_slow_way(cli, arch):
     for name, traces in (("global", truth.states), ("local", truth.firings)):
         y = traces.reshape(240, 20).double().numpy()
         r2 = Ridge(alpha=1).fit(z[:192], y[:192]).score(z[192:], y[192:])
-        r = [
-            np.corrcoef(z[:, j], y[:, i])[0, 1] if z[:, j].any() else 0
-            for i, j in enumerate(matched)
-        ]
+        r = []
+        for i, j in enumerate(matched):
+            trace, target = z[:, j], y[:, i]
+            if arch == "stacked":  # its own code, at the positions that its slot can take
+                trace, target = (
+                    windows[..., j].ravel(),
+                    traces[:, j // 40 : j // 40 + 10, i].ravel(),
+                )
+            r.append(np.corrcoef(trace, target)[0, 1] if trace.any() else 0)
         assert (actual[f"r2_{name}"], actual[f"r_{name}"]) == pytest.approx(
             (r2, np.mean(r)), abs=1e-4
         )

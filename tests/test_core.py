@@ -127,9 +127,13 @@ def test_an_identity_dictionary_explains_everything_at_any_scale(scale):
     assert unexplained.fraction() == pytest.approx(0, abs=1e-10)
 
 
-def test_a_model_that_changed_since_the_cache_is_refused(cli, corpus, tmp_path):
+def test_a_model_may_move_but_not_change(cli, corpus, tmp_path):
     model = tiny.save_model("gpt2", tmp_path / "m")
     cli("cache", model, "--data", corpus, "--layer", 1)
     cli("train", "topk", *QUICK)
-    tiny.save_model("gpt2", model, seed=1)
-    assert "changed since" in cli.refused("eval", "core")
+    moved = model.rename(tmp_path / "moved")
+    assert "has moved" in cli.refused("eval", "core")
+    assert "already done" in cli("cache", moved, "--data", corpus, "--layer", 1).err
+    cli("eval", "core")
+    tiny.save_model("gpt2", moved, seed=1)
+    assert "changed since" in cli.refused("eval", "core", "--set", "sequences=1")

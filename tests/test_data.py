@@ -37,6 +37,11 @@ def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, name, content
     assert read(tmp_path / name, content) == ROWS
 
 
+def test_a_row_that_holds_a_columns_name_is_not_the_header(tmp_path):
+    content = ",text,type\n0,first,code\n1,second,text\n"
+    assert read(tmp_path / "a.csv", content, ["text"]) == [("first",), ("second",)]
+
+
 def test_parquet_text_and_one_column(tmp_path):
     table = pyarrow.table(list(zip(*ROWS, strict=True)), ["Text", "label"])
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")

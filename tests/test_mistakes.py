@@ -64,6 +64,8 @@ def test_mistakes_in_train_and_eval(cached):
         ("train topk --set shifts=1", "no setting shifts"),
         ("train topk --set steps", "KEY=VALUE"),
         ("train topk --steps 5 --set steps=6", "given twice"),
+        ("train topk --steps 1,500", "one number or a list"),
+        ("train topk --batch-size 1,024", "Write 1024"),
         ("train topk --k-pos 0", "above 0"),
         ("train topk --k-pos 2.5", "k_pos cannot be"),
         ("train topk --lr nan", "above 0"),

@@ -67,6 +67,8 @@ def test_a_recipe_runs_its_grid_once(cli, tmp_path):
             RECIPE.replace("k_pos: 9", f"k_pos: {[*range(1, 200)]}, seed: {[*range(200)]}"),
             "limit is 10,000",
         ),
+        (RECIPE.replace("steps: 2,", "steps: 2,000,"), "000 has no value"),
+        (RECIPE.replace("k_pos: 9", "k_pos:9"), "k_pos:9 has no value"),
         ("steps:\n\t- report", "not a valid recipe"),
         ("steps: " + "[" * 5000, "nests deeper"),
         ("#" * 200_001, "limit of 200,000 bytes"),
@@ -79,6 +81,16 @@ def test_a_recipe_runs_its_grid_once(cli, tmp_path):
 def test_a_mistake_anywhere_in_a_recipe_stops_it_before_any_work(cli, tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     assert message in cli.refused("run", tmp_path / "mine.yaml")
+
+
+def test_a_recipe_goes_on_past_an_impossible_step(cli, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "steps:\n- cache: {model: denoising, sequences: 5, held_out_sequences: 5, name: c}\n"
+        "- train: {arch: txc-base, k_pos: 10}\n- train: {arch: topk, steps: 1, cache: c}\n"
+    )
+    assert cli("run", tmp_path / "mine.yaml", "--dry-run").out.count("to do") == 2
+    assert "Skipped txc-base" in cli("run", tmp_path / "mine.yaml").err
+    assert cli.sql("SELECT arch FROM runs") == [{"arch": "topk"}]
 
 
 def test_the_paper_recipes_hold_the_full_grids(cli):

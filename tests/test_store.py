@@ -61,6 +61,14 @@ def test_processes_share_a_store_and_do_shared_work_once(tmp_path):
     assert [r["key"] for r in Store(tmp_path).select("FROM scores ORDER BY key")] == expected
 
 
+def test_a_visit_from_another_program_is_waited_out(toy):
+    visit = "import duckdb, sys, time; db = duckdb.connect(sys.argv[1]); print(); time.sleep(1)"
+    command = [sys.executable, "-uc", visit, toy.store / "tempbench.duckdb"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as visitor:
+        visitor.stdout.readline()
+        assert "toy" in toy("status").out
+
+
 def test_claimed_work_is_left_to_its_owner(tmp_path):
     store = Store(tmp_path)
     request = Request(key="k", kind="test", default_name="n", has_folder=False, config={}, facts={})

@@ -130,7 +130,3 @@ def test_streamed_probes_match_scikit_learn():
     predicted = Ridge(alpha=1).fit(z[:80], y[:80]).predict(z[80:])
     expected = r2_score(y[80:], predicted, multioutput="raw_values")
     np.testing.assert_allclose(train.ridge_r2(test), expected)
-    np.testing.assert_allclose(
-        train.correlations()[:5], np.corrcoef(z[:80, :5].T, y[:80].T)[:5, 5:]
-    )
-    assert not train.correlations()[5].any()

@@ -172,6 +172,7 @@ def plan(store: Store, config: CacheConfig, given_name: str | None) -> Cell:
         name=given_name,
         config=asdict(config),
         facts=facts,
+        whereabouts=subject_facts(subject),
     )
 
     def check_room(tokens: int) -> None:

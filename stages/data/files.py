@@ -21,7 +21,8 @@ def lines(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig") as file:
         try:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                require("\0" not in line, not_utf8)
+                if "\0" in line:
+                    raise InputError(f"{not_utf8} Line {number} holds a NUL character.")
                 if len(line) > MAX_LINE:
                     raise InputError(
                         f"{path}, line {number} is longer than the limit of {MAX_LINE:,} "
@@ -47,15 +48,15 @@ def _json_lines(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
 
 
 def _header(path: Path, top: list[str], wanted: Sequence[str]) -> tuple[int, str]:
-    """The line that names the most wanted columns, and the separator that makes it do so."""
+    """The first line that names the most wanted columns, and the separator that makes it do so."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
 
-    def fit(candidate: tuple[int, str]) -> tuple[int, int, int, bool]:
+    def fit(candidate: tuple[int, str]) -> tuple[int, bool, int, int, bool]:
         number, separator = candidate
         cells = next(csv.reader([top[number]], delimiter=separator, skipinitialspace=True), [])
         named = len({plain(cell) for cell in cells} & {plain(column) for column in wanted})
         filled = sum(bool(cell.strip()) for cell in cells)
-        return named, filled if named else min(filled, 2), -number, separator == usual
+        return named, named > 0 or filled > 1, -number, filled, separator == usual
 
     return max(((n, s) for n in range(len(top)) for s in SEPARATORS), key=fit)
 

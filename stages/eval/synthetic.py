@@ -9,7 +9,8 @@ from torch import Tensor
 
 from stages.eval.suite import Run, Score, Suite, outcome
 from store import Outcome
-from tempbench.metrics.recovery import Moments, best_atoms, recovery_auc
+from tempbench.metrics.recovery import Moments, best_atoms, pearson, recovery_auc
+from tempbench.sparse import Codes
 from tempbench.sparse.pooling import overlap_mean
 from tempbench.synthetic import benches
 
@@ -41,28 +42,28 @@ def _mean_and_items(metric: str, values: Tensor, control: str | None) -> Iterato
         yield Score(metric, value, control=control, item=str(feature))
 
 
-def _probe(
-    codes: Iterable[Tensor],
-    width: int,
-    truth: benches.Truth,
-    matches: Tensor | None,
-    control: str | None = None,
+def _probes(
+    codes: Iterable[Tensor], width: int, truth: benches.Truth, control: str | None = None
 ) -> Iterator[Score]:
-    """Score each held-out sequence's codes (positions, width) against the truth.
-
-    `matches` gives each feature's own latent, for the single-latent correlations.
-    """
+    """Ridge probes from each held-out sequence's codes (positions, width) to the truth."""
     targets, n = torch.cat([truth.firings, truth.states], 2).float(), len(truth.directions)
     train, test = Moments(width, 2 * n), Moments(width, 2 * n)
     for i, (code, target) in enumerate(zip(codes, targets, strict=True)):
         (train if i < int(TRAINING_SHARE * len(targets)) else test).add(code, target)
-    scores = dict(zip(("r2_local", "r2_global"), train.ridge_r2(test).split(n), strict=True))
-    if matches is not None:
-        train.products += test.products  # correlations use every token
-        own = train.correlations()[matches.repeat(2), torch.arange(2 * n)]
-        scores |= zip(("r_local", "r_global"), own.split(n), strict=True)
-    for metric, values in scores.items():
+    for metric, values in zip(
+        ("r2_local", "r2_global"), train.ridge_r2(test).split(n), strict=True
+    ):
         yield from _mean_and_items(metric, values, control)
+
+
+def _correlations(
+    traces: Tensor, truth: benches.Truth, control: str | None = None
+) -> Iterator[Score]:
+    """Each feature has one trace in (sequences, positions, features); NaN marks a gap in it."""
+    for metric, target in (("r_local", truth.firings), ("r_global", truth.states)):
+        pairs = zip(traces.unbind(2), target.unbind(2), strict=True)
+        values = [pearson(z[~z.isnan()], y[~z.isnan()]) for z, y in pairs]
+        yield from _mean_and_items(metric, torch.tensor(values, dtype=torch.float64), control)
 
 
 class Denoising(_Synthetic):
@@ -71,29 +72,34 @@ class Denoising(_Synthetic):
 
     def score(self, run: Run) -> Outcome:
         dictionary, truth = run.dictionary(), self._truth(run)
-        slabs = dictionary.slabs()
+        slabs, matched = dictionary.slabs(), []
         cosines, matches = best_atoms(slabs.mean(1).cpu(), truth.directions)
         # A latent counts at the positions that it writes to: in Stacked, its own slot alone.
         reach = slabs.any(2).float()
-        codes = (
-            overlap_mean(dictionary.encode(row.x), reach).to_dense().cpu()
-            for row in run.activations().rows(held_out=True)
-        )
-        probes = _probe(codes, len(slabs), truth, matches)
-        return outcome([Score("auc", recovery_auc(cosines)), *probes])
+
+        def codes() -> Iterator[Tensor]:
+            for row in run.activations().rows(held_out=True):
+                code = overlap_mean(dictionary.encode(row.x), reach).to_dense().cpu()
+                matched.append(code[:, matches])
+                yield code
+
+        probes = list(_probes(codes(), len(slabs), truth))
+        # One latent's own trace is its mean over the windows in which it reaches the position.
+        always = torch.ones(len(matched[0]) - run.config.window + 1, len(matches))
+        share = overlap_mean(Codes.from_dense(always), reach.cpu()[matches]).to_dense()
+        correlations = _correlations(torch.stack(matched) / share, truth)
+        return outcome([Score("auc", recovery_auc(cosines)), *probes, *correlations])
 
     def controls(self, run: Run) -> Outcome:
         truth, chains = self._truth(run), benches.Denoising(**run.cache.config).chains()
         n, d = truth.directions.shape
-        raw = (row.x for row in run.activations().rows(held_out=True))
-        posterior = torch.tensor(chains.posterior(truth.firings.numpy()))
-        return outcome(
-            [
-                *_probe(raw, d, truth, None, "raw"),
-                *_probe(truth.firings.float(), n, truth, torch.arange(n), "emissions"),
-                *_probe(posterior, n, truth, torch.arange(n), "bayes"),
-            ]
+        scores = list(
+            _probes((row.x for row in run.activations().rows(held_out=True)), d, truth, "raw")
         )
+        posterior = torch.tensor(chains.posterior(truth.firings.numpy()))
+        for control, traces in (("emissions", truth.firings.float()), ("bayes", posterior)):
+            scores += [*_probes(traces, n, truth, control), *_correlations(traces, truth, control)]
+        return outcome(scores)
 
 
 class Coupling(_Synthetic):

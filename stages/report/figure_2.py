@@ -8,14 +8,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from stages.report.figures import CONTROL_COLOUR, Plot, Row, look, mark_smoke, without_smoke
+from stages.report.leaderboards import short_labels
 
 SQL = """\
-SELECT suite, cache, data, protocol, arch, variant, window_size, k_pos, smoke, control, metric,
-       mean, low, high, seeds
+SELECT suite, cache, data, protocol, arch, variant, window_size, k_pos, d_sae, steps, smoke,
+       control, metric, mean, low, high, seeds
 FROM summary
 WHERE suite IN ('denoising', 'coupling') AND mean IS NOT NULL
 ORDER BY suite, protocol, variant, control, metric
 """
+_HEADLINE = ("denoising", "coupling n_parents=10")
 _CONTROLS = {
     "raw": ("floor: raw activations", ":"),
     "bayes": ("ceiling: Bayes posterior", "--"),
@@ -41,11 +43,14 @@ def _bars(axes: Axes, denoising: list[Row], coupling: list[Row]) -> None:
         best = sorted({r["arch"]: r for r in cells}.values(), key=lambda r: look(r["arch"]).order)
         if not best:
             continue
+        labels, _ = short_labels({row["variant"] for row in best})
         for x, row in enumerate(best, left):
             axes.bar(x, row["mean"], 0.85, yerr=_spread(row), color=look(row["arch"]).colour)
+            words = labels[row["variant"]].split()[1:]
+            others = [word for word in words if not word.startswith(("window=", "k_pos="))]
             window = f"T={row['window_size']} " if row["window_size"] > 1 else ""
             box = {"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 1}
-            cell = f"{row['mean']:.2f}  {window}k={row['k_pos']}"
+            cell = f"{row['mean']:.2f}  {window}k={row['k_pos']} {' '.join(others)}".strip()
             axes.text(x, 0.02, cell, rotation=90, ha="center", va="bottom", size=6.5, bbox=box)
         right = left + len(best) - 1
         for control, value in _controls(rows, metric).items():
@@ -53,7 +58,9 @@ def _bars(axes: Axes, denoising: list[Row], coupling: list[Row]) -> None:
                 label, style = _CONTROLS[control]
                 ends = left - 0.5, right + 0.5
                 axes.plot(ends, (value, value), style, color=CONTROL_COLOUR, label=label)
-        ticks[(left + right) / 2] = f"{name}\n{rows[0]['data']}"
+        ticks[(left + right) / 2] = name + "\n{data}\n{steps:,} steps, d_sae {d_sae}".format(
+            **best[0]
+        )
         left = right + 2
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set(ylim=(0, 1.03), ylabel="global recovery", title="Best cell of each architecture")
@@ -106,16 +113,17 @@ def _figure(denoising: list[Row], coupling: list[Row]) -> Figure:
 
 
 def _draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:
-    """One figure from each bench's fullest cache, then one for every other cache."""
+    """A panel holds runs of one cache, length and width, since all three move the scores.
 
-    def fullness(group: list[Row]) -> tuple[int, bool]:
-        return len({r["arch"] for r in group}), group[0]["data"] in (
-            "denoising",
-            "coupling n_parents=10",
-        )
-
-    groups = [without_smoke(list(g)) for _, g in groupby(rows, key=lambda row: row["protocol"])]
-    groups = sorted((g for g in groups if any(r["arch"] for r in g)), key=fullness, reverse=True)
+    The first figure shows each bench's fullest such group, and every other group gets its own.
+    """
+    groups = []
+    for _, of_cache in groupby(rows, key=lambda row: row["protocol"]):
+        kept = without_smoke(list(of_cache))
+        for size in sorted({(r["steps"], r["d_sae"]) for r in kept if r["arch"]}):
+            runs = [r for r in kept if (r["steps"], r["d_sae"]) == size]
+            groups.append(runs + [r for r in kept if r["control"]])
+    groups.sort(key=lambda g: (-len({r["arch"] for r in g}), g[0]["data"] not in _HEADLINE))
     main = {
         s: next((g for g in groups if g[0]["suite"] == s), []) for s in ("denoising", "coupling")
     }
@@ -123,7 +131,8 @@ def _draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:
         yield "", _figure(**main)
     for group in groups:
         if group not in main.values():
-            yield group[0]["cache"], _figure(**main | {group[0]["suite"]: group})
+            suffix = "{cache} {steps} steps {d_sae} latents".format(**group[0])
+            yield suffix, _figure(**main | {group[0]["suite"]: group})
 
 
 FIGURE_2 = Plot("figure-2", SQL, _draw)

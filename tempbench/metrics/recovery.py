@@ -26,8 +26,14 @@ def recovery_auc(cosines: Tensor) -> float:
     return torch.trapezoid(matched.double().mean(0), thresholds).item()
 
 
+def pearson(a: Tensor, b: Tensor) -> float:
+    """Of two traces with the same shape; 0 if either is constant."""
+    both = torch.stack([a.flatten().double(), b.flatten().double()])
+    return both.corrcoef()[0, 1].nan_to_num().item()
+
+
 class Moments:
-    """Sums of products of codes and targets, from which probes follow without keeping the rows."""
+    """Sums of products of codes and targets, from which a probe follows without keeping the rows."""
 
     def __init__(self, latents: int, targets: int) -> None:
         self._z, self._y = slice(1, 1 + latents), slice(1 + latents, None)
@@ -41,13 +47,6 @@ class Moments:
     def _centred(self) -> Tensor:
         sums = self.products[0]
         return self.products - sums.outer(sums) / sums[0]
-
-    def correlations(self) -> Tensor:
-        """(latents, targets): Pearson's r, or 0 where either side is constant."""
-        centred = self._centred()
-        varies = centred.diagonal() > 1e-10 * self.products.diagonal()
-        scale = torch.where(varies, centred.diagonal().rsqrt(), 0)
-        return (centred * scale.outer(scale))[self._z, self._y]
 
     def ridge_r2(self, test: "Moments") -> Tensor:
         """(targets,): R² on the test rows of a ridge regression, with intercept, on these rows."""

@@ -31,7 +31,8 @@ class Source:
         require(
             not self.is_folder or _hash_folder(Path(self.name)) == self.revision,
             f"The model in {self.name} has moved or changed since its activations were cached. "
-            "Put it back, or cache and train again.",
+            "Repeat the `tempbench cache` command with its present folder; if its files have "
+            "changed, train again too.",
         )
 
 

@@ -108,8 +108,10 @@ def fit(trainer: Trainer, held_out: Batch, folder: Path, observer: Observer) -> 
                 losses.clear()
             observer.stepped(point)
             if save:
-                observer.flush()
-                trainer.save(checkpoint)
+                try:
+                    observer.flush()
+                finally:
+                    trainer.save(checkpoint)
                 saved_at = time.monotonic()
             if stopping:
                 raise KeyboardInterrupt
