@@ -33,7 +33,7 @@ def pearson(a: Tensor, b: Tensor) -> float:
 
 
 class Moments:
-    """Sums of products of codes and targets, from which a probe follows without keeping the rows."""
+    """Sums of products of codes and targets, which give a probe without keeping the rows."""
 
     def __init__(self, latents: int, targets: int) -> None:
         self._z, self._y = slice(1, 1 + latents), slice(1 + latents, None)
