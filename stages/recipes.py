@@ -96,7 +96,7 @@ def _train(course: Course, settings: Settings) -> None:
             course.forecast.steps += values.get("steps", TrainConfig.steps)
         return
     cells, skipped = train.plan(course.store, settings, course.caches or ())
-    sweep = perform_all(course.store, cells, course.dry_run)
+    sweep = perform_all(course.store, cells, course.dry_run, alone=False)
     sweep.skipped += skipped
     if course.dry_run:
         course.forecast.count([cell.request for cell in cells])
