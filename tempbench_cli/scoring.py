@@ -36,6 +36,7 @@ def eval(
 ) -> None:
     """Score runs on a suite."""
     from stages.eval import evaluate
+    from stages.report.features import found_features
     from stages.report.leaderboards import leaderboards
 
     values = settings(
@@ -50,6 +51,5 @@ def eval(
     opened = open_store(context, store)
     sweep = evaluate(opened, suite, runs or [], values)
     protocols = {work.facts["protocol"] for work in sweep.done}
-    conclude(
-        opened, sweep, "tempbench report --out tempbench-report", leaderboards(opened, protocols)
-    )
+    tables = [*leaderboards(opened, protocols), *found_features(opened, suite, sweep.done)]
+    conclude(opened, sweep, "tempbench report --out tempbench-report", tables)

@@ -8,5 +8,6 @@ steps:
       batch_size: 512
       lr: 1.0e-3
       warmup_steps: 100
-  - eval: {suite: core}
+  - eval: {suite: core, sequences: 20}
+  - eval: {suite: probing, data: python-docs, group_column: file, per_class: 50}
   - report: {}

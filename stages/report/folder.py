@@ -6,12 +6,24 @@ from pathlib import Path
 import matplotlib
 
 from stages.progress import log
+from stages.report import readouts
 from stages.report.figure_2 import FIGURE_2
+from stages.report.figure_13 import FIGURE_13
 from stages.report.figures import STYLE
 from stages.report.table import Table
 from store import Store
 
-PLOTS = [FIGURE_2]
+PLOTS = [
+    FIGURE_2,
+    readouts.FIGURE_3,
+    readouts.FIGURE_4B,
+    readouts.FIGURE_5B,
+    readouts.FIGURE_6,
+    readouts.FIGURE_7,
+    readouts.FIGURE_10,
+    FIGURE_13,
+    readouts.TABLE_2,
+]
 
 
 def write_report(store: Store, out: Path) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from stages.report.comparisons import DRAWS_SQL, comparison
 from stages.report.table import Table
 from store import Store
 
@@ -59,7 +60,7 @@ BOARDS = {
             *(Column("auc", budget) for budget in (1, 5, 20, 160, 640)),
             Column("auc_bar", task="all tasks"),
         ],
-        note="Means over tasks. The panel's two cross-token tasks count only in `all tasks`.",
+        note="Means over tasks. auc_bar spans 5 to 640 features.",
     ),
     "preference": Board(
         [
@@ -87,7 +88,7 @@ _SCORES = """
 SELECT * FROM summary
 ORDER BY suite, model, cache, layer, data, settings, judge, protocol, variant, control
 """
-_COMPARABLE = ("suite", "model", "cache", "layer", "data", "settings", "judge", "protocol")
+COMPARABLE = ("suite", "model", "cache", "layer", "data", "settings", "judge", "protocol")
 
 
 def short_labels(variants: Collection[str]) -> tuple[dict[str, str], str]:
@@ -153,7 +154,12 @@ def _table(board: Board, rows: list[Row]) -> Table:
 
 
 def leaderboards(store: Store, protocols: Collection[str] | None = None) -> list[Table]:
-    """Every leaderboard, or those of some protocols."""
+    """Every leaderboard, or those of some protocols, each followed by any comparison with TopK."""
     rows = [r for r in store.select(_SCORES) if protocols is None or r["protocol"] in protocols]
-    groups = groupby(rows, key=lambda row: [row[name] for name in _COMPARABLE])
-    return [_table(BOARDS[suite], list(group)) for (suite, *_), group in groups]
+    draws, tables = store.select(DRAWS_SQL), []
+    for (suite, *_), group in groupby(rows, key=lambda row: [row[name] for name in COMPARABLE]):
+        board = list(group)
+        labels, _ = short_labels({row["variant"] for row in board if row["variant"]})
+        own = [d for d in draws if all(d[n] == board[0][n] for n in ("protocol", "cache", "layer"))]
+        tables += [_table(BOARDS[suite], board), *filter(None, [comparison(own, labels)])]
+    return tables
