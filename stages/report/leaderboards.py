@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from stages.report.comparisons import DRAWS_SQL, comparison
 from stages.report.table import Table
 from store import Store
 
@@ -49,34 +50,6 @@ BOARDS = {
         [Column(metric) for metric in ("r2_global", "r2_local", "r_global", "r_local", "auc")],
         note="`emissions` is the ceiling for any per-token code, and `bayes` for any code at all.",
     ),
-    "backtracking": Board(
-        [
-            Column(m)
-            for m in (
-                "delta_gc",
-                "delta_gc_low",
-                "delta_gc_high",
-                "delta_gc_held_out",
-                "peak_magnitude",
-                "net_rescue",
-                "keyword_rate",
-                "unscored",
-            )
-        ]
-    ),
-    "misalignment": Board(
-        [
-            Column(m)
-            for m in (
-                "delta_align",
-                "delta_align_fresh",
-                "coherence_fresh",
-                "align_at_0",
-                "coherent_cells",
-                "unscored",
-            )
-        ]
-    ),
     "coupling": Board(
         [Column("gauc"), Column("eauc")],
         note="`mean` has the data's mean as its only atom. A perfect match scores 0.990.",
@@ -87,7 +60,7 @@ BOARDS = {
             *(Column("auc", budget) for budget in (1, 5, 20, 160, 640)),
             Column("auc_bar", task="all tasks"),
         ],
-        note="Means over tasks. The panel's two cross-token tasks count only in `all tasks`.",
+        note="Means over tasks. auc_bar spans 5 to 640 features.",
     ),
     "preference": Board(
         [
@@ -110,12 +83,35 @@ BOARDS = {
         "`shuffled` reorders each window.",
     ),
 }
+# A steering study shares its suite's name with detection. Its first metric tells the two apart.
+STEERED = {
+    "delta_gc": Board(
+        [
+            Column(metric)
+            for metric in (
+                *("delta_gc", "delta_gc_low", "delta_gc_high", "delta_gc_held_out"),
+                *("peak_magnitude", "net_rescue", "keyword_rate", "unscored"),
+            )
+        ],
+        note="delta_gc is a maximum over magnitudes, which noise lifts; delta_gc_held_out is not.",
+    ),
+    "delta_align": Board(
+        [
+            Column(metric)
+            for metric in (
+                *("delta_align", "delta_align_fresh", "coherence_fresh"),
+                *("align_at_0", "coherent_cells", "unscored"),
+            )
+        ],
+        note="delta_align is a range over cells, which noise widens; delta_align_fresh is not.",
+    ),
+}
 
 _SCORES = """
 SELECT * FROM summary
 ORDER BY suite, model, cache, layer, data, settings, judge, protocol, variant, control
 """
-_COMPARABLE = ("suite", "model", "cache", "layer", "data", "settings", "judge", "protocol")
+COMPARABLE = ("suite", "model", "cache", "layer", "data", "settings", "judge", "protocol")
 
 
 def short_labels(variants: Collection[str]) -> tuple[dict[str, str], str]:
@@ -181,7 +177,13 @@ def _table(board: Board, rows: list[Row]) -> Table:
 
 
 def leaderboards(store: Store, protocols: Collection[str] | None = None) -> list[Table]:
-    """Every leaderboard, or those of some protocols."""
+    """Every leaderboard, or those of some protocols, each followed by any comparison with TopK."""
     rows = [r for r in store.select(_SCORES) if protocols is None or r["protocol"] in protocols]
-    groups = groupby(rows, key=lambda row: [row[name] for name in _COMPARABLE])
-    return [_table(BOARDS[suite], list(group)) for (suite, *_), group in groups]
+    draws, tables = store.select(DRAWS_SQL), []
+    for (suite, *_), group in groupby(rows, key=lambda row: [row[name] for name in COMPARABLE]):
+        board = list(group)
+        labels, _ = short_labels({row["variant"] for row in board if row["variant"]})
+        own = [d for d in draws if all(d[n] == board[0][n] for n in ("protocol", "cache", "layer"))]
+        kind = next((STEERED[r["metric"]] for r in board if r["metric"] in STEERED), BOARDS[suite])
+        tables += [_table(kind, board), *filter(None, [comparison(own, labels)])]
+    return tables
