@@ -15,16 +15,16 @@ steps:
       seed: ${seeds}
   - train: {<<: *small, arch: txc-pro, batch_size: 128}
   - eval: {suite: probing, data: "${data}/ag_news.jsonl", label_column: label_name, per_class: 760}
-  - eval: {suite: probing, data: "${data}/europarl.jsonl", label_column: language, per_class: 100}
+  - eval: {suite: probing, data: "${data}/europarl.jsonl", label_column: language, per_class: 80}
   - eval:
       suite: probing
       data: ${data}/amazon_sentiment.jsonl
       text_column: prompt
       label_column: target
-      per_class: 200
-  - eval: {suite: probing, data: "${data}/winogrande.jsonl", layout: winogrande, per_class: 300}
+      per_class: 100
+  - eval: {suite: probing, data: "${data}/winogrande.jsonl", layout: winogrande, per_class: 200}
   - eval: {suite: probing, data: "${data}/wsc.jsonl", layout: wsc-target}
-  - eval: {suite: preference, data: "${data}/hh_rlhf_harmless_test.jsonl", pairs: 250}
+  - eval: {suite: preference, data: "${data}/hh_rlhf_harmless_test.jsonl", pairs: 150}
   - eval: {suite: backtracking, data: "${data}/backtracking_traces.jsonl"}
   - eval: {suite: misalignment, data: "${data}/em_rollouts.jsonl"}
   - report: {out: "${out}"}

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 def variant_labels(rows: Sequence[Row]) -> dict[str, str]:
     """An architecture's name, with whatever settings tell its variants apart."""
-    labels = {}
+    labels: dict[str, str] = {}
     for arch in {row["arch"] for row in rows if row["arch"]}:
         own, _ = short_labels({row["variant"] for row in rows if row["arch"] == arch})
         labels |= {v: look(arch).label + text.removeprefix(arch) for v, text in own.items()}
@@ -51,7 +51,7 @@ def _entries(rows: list[Row]) -> list[Entry]:
     return sorted(entries, key=lambda e: (not e.arch, e.arch and look(e.arch).order))
 
 
-def _bars(axes: Axes, entries: list[Entry], metric: str, label: str) -> None:
+def _bars(axes: Axes, entries: list[Entry], metric: str, label: str, base: float = 0) -> None:
     """A bar for each dictionary, a mark for its own control, and a line for each other control."""
     places: dict[str, int] = {}
     for e in entries:
@@ -67,7 +67,7 @@ def _bars(axes: Axes, entries: list[Entry], metric: str, label: str) -> None:
                 axes.plot(mean, y, marker, mfc="white", mec="black", ms=5, label=e.control)
             else:
                 spread = [[max(0, mean - row["low"])], [max(0, row["high"] - mean)]]
-                axes.barh(y, mean, 0.7, xerr=spread, color=e.colour)
+                axes.barh(y, mean - base, 0.7, base, xerr=spread, color=e.colour)
                 axes.text(1.01, y, f"{mean:.3f}", va="center", transform=axes.get_yaxis_transform())
     labels = variant_labels([row for e in entries for row in e.rows])
     axes.set_yticks(list(places.values()), [labels[variant] for variant in places])
@@ -128,9 +128,7 @@ def _blank(entries: list[Entry], width: float) -> Figure:
 def _figure_3(entries: list[Entry]) -> Figure:
     """As in the paper, TFA is left out of the curves, for scale."""
     bars, curves = (figure := _blank(entries, 11)).subplots(1, 2)
-    _bars(bars, entries, "auc_bar", "mean ROC-AUC over 5 to 640 features (equation 1)")
-    lowest = min(row["low"] for e in entries for row in e.where("auc_bar"))
-    bars.set_xlim(left=min(0.5, lowest - 0.02))
+    _bars(bars, entries, "auc_bar", "mean ROC-AUC over 5 to 640 features (equation 1)", base=0.5)
     _curves(curves, [e for e in entries if e.arch not in ("tfa", "tfa-pos")])
     return figure
 

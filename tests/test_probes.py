@@ -1,0 +1,155 @@
+"""Probes, splits, the preference decomposition and intervals, against independent answers."""
+
+import numpy as np
+import pytest
+from scipy.sparse import csr_array
+from scipy.stats import pearsonr
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from stages.report.comparisons import comparison, interval
+from tempbench.metrics.preference import Decomposition, decompose
+from tempbench.metrics.probes import Task, auc_bar, fit_probes, pr_auc, resampled, roc_auc
+from tempbench.metrics.splits import grouped_folds, hold_out, one_vs_rest
+
+
+def noise(rng, rows, latents):
+    return rng.exponential(size=(rows, latents)) * (rng.random((rows, latents)) < 0.2)
+
+
+def halves(labels):
+    return Task(labels, *np.split(np.arange(len(labels)), 2))
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "ours, peer", [(roc_auc, roc_auc_score), (pr_auc, average_precision_score)]
+)
+def test_areas_match_scikit_learn_with_ties_and_weights(ours, peer, seed):
+    rng = np.random.default_rng(seed)
+    labels, scores, weights = rng.random(60) < 0.3, rng.normal(size=60).round(1), resampled(60)[:3]
+    assert ours(labels, scores) == pytest.approx(peer(labels, scores))
+    repeated = [peer(labels.repeat(w), scores.repeat(w)) for w in weights]
+    assert ours(labels, scores, weights) == pytest.approx(repeated)
+    assert np.isnan([ours(labels, scores, side * 1) for side in (labels, ~labels)]).all()
+
+
+def test_auc_bar_halves_the_two_ends():
+    aucs = np.array([0.5, 0.6, 0.7, 0.7, 0.7, 0.7, 0.8, 1.0])
+    assert auc_bar(aucs, [5, 10, 20, 40, 80, 160, 320, 640]) == pytest.approx(4.95 / 7)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_planted_feature_is_found(sign):
+    rng = np.random.default_rng(0)
+    labels, x = rng.random(400) < 0.3, noise(rng, 400, 300)
+    x[:, 123] += 3 * (labels if sign > 0 else ~labels)
+    task = halves(labels)
+    probes = fit_probes(csr_array(x), task, [1, 1000])
+    assert (probes.features[0], len(probes.features)) == (123, 300)
+    column, y = x[:200, 123], labels[:200]
+    assert probes.deltas[0] == pytest.approx(column[y].mean() - column[~y].mean())
+    assert roc_auc(labels[task.test], probes.decisions[0]) > 0.97
+
+
+def test_shuffled_labels_score_at_chance():
+    """With 2,000 features to 100 rows, choosing on the held-out rows too would give about 0.8."""
+    rng = np.random.default_rng(0)
+    labels, x = np.arange(100) % 2 == 0, noise(rng, 100, 2000)
+    x[:, 0] += 3 * labels
+    aucs = []
+    for _ in range(30):
+        task = halves(rng.permutation(labels))
+        [decisions] = fit_probes(csr_array(x), task, [40]).decisions
+        aucs.append(roc_auc(task.labels[task.test], decisions))
+    assert np.mean(aucs) == pytest.approx(0.5, abs=0.04)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_group_is_on_both_sides(seed):
+    rng = np.random.default_rng(seed)
+    classes, groups = rng.integers(3, size=300), rng.integers(rng.integers(15, 300), size=300)
+    held_out = hold_out(classes, groups)
+    assert [held_out[classes == c].mean() for c in range(3)] == pytest.approx([0.2] * 3, abs=0.08)
+    folds = grouped_folds(classes == 0, groups)
+    assert sorted(np.concatenate([fold.test for fold in folds])) == list(range(300))
+    for task in (one_vs_rest(classes, held_out, 0), *folds):
+        assert not set(groups[task.train]) & set(groups[task.test])
+
+
+def test_a_class_of_two_groups_gets_one_on_each_side():
+    classes, groups = np.repeat([0, 1], 20), np.repeat([0, 1, 2, 3], 10)
+    assert np.bincount(classes[hold_out(classes, groups)]).tolist() == [10, 10]
+
+
+def test_negatives_are_spread_evenly_however_common_their_class():
+    classes = np.repeat([0, 1, 2], [50, 500, 100])
+    task = one_vs_rest(classes, np.arange(650) % 5 == 0, 0)
+    assert np.bincount(classes[task.train]).tolist() == [40, 20, 20]
+    assert np.bincount(classes[task.test]).tolist() == [10, 5, 5]
+
+
+def test_decomposition_matches_the_definitions_on_tokens():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, 30, (40, 2))
+    tokens = [[noise(rng, n, 8) for n in side] for side in lengths.T]
+    for response in tokens[0] + tokens[1]:
+        response[:, 7] = 0
+    means = [np.stack([response.mean(0) for response in side]) for side in tokens]
+    weights = np.r_[np.ones((1, 40), int), resampled(40)[:2]]
+    found = decompose(*map(csr_array, means), lengths, 20, weights)
+    for counts, own in zip(weights, found, strict=True):
+        pairs = np.arange(40).repeat(counts)
+        low, high = (np.concatenate([side[i] for i in pairs]).mean(0) for side in tokens)
+        assert own.features.tolist() == np.argsort(-abs(high - low))[:7].tolist()
+        assert own.deltas == pytest.approx((high - low)[own.features])
+        gaps, longer = (means[1] - means[0])[pairs], np.diff(lengths)[pairs, 0]
+        assert own.correlations == pytest.approx(
+            [pearsonr(gaps[:, j], longer)[0] for j in own.features]
+        )
+
+
+def test_tiers_and_semantic_mass_by_hand():
+    found = Decomposition(np.arange(4), np.array([4, -3, 2, 1]), np.array([0.5, -0.19, -0.2, 0]))
+    assert (found.tiers.tolist(), found.semantic_mass) == ([2, 0, 1, 0], 0.4)
+
+
+def test_equal_lengths_correlate_with_nothing():
+    sides = [csr_array(noise(np.random.default_rng(seed), 12, 3)) for seed in (0, 1)]
+    [found] = decompose(*sides, np.full((12, 2), 7), 3, np.ones((1, 12)))
+    assert found.correlations.tolist() == [0, 0, 0]
+
+
+def seed_row(variant, per_task, counts):
+    n = len(per_task)
+    row = {"arch": variant.split()[0], "variant": variant, "metric": "auc_bar", "budget": None}
+    return row | {
+        "value": per_task.mean(),
+        "unit": "tasks",
+        "units": n,
+        "draws": counts @ per_task / n,
+    }
+
+
+@pytest.mark.parametrize("tasks", [8, 36])
+def test_equal_dictionaries_are_told_apart_about_one_time_in_twenty(tasks):
+    rng, counts, wrong = np.random.default_rng(0), resampled(tasks), 0
+    for _ in range(400):
+        scores = rng.random(tasks) + rng.normal(0, 0.01, (2, tasks))
+        low, high = interval(*([seed_row("topk", own, counts)] for own in scores))
+        wrong += not low <= 0 <= high
+    assert 8 <= wrong <= 32
+
+
+def test_verdicts_are_paired_and_heed_seeds_and_few_tasks():
+    def verdict(tasks, *gains):
+        base, counts = np.linspace(0.5, 0.9, tasks), resampled(tasks)
+        rows = [seed_row("topk k=5", base - 0.3, counts), seed_row("topk k=20", base, counts)]
+        rows += [seed_row("mlc k=20", base + gain, counts) for gain in gains]
+        [line] = comparison(rows, {row["variant"]: row["variant"] for row in rows}).rows
+        assert line[2] == "topk k=20"
+        return line[3], line[5]
+
+    assert verdict(36, 0.002) == ("+0.002", "higher")
+    assert verdict(36, -0.002) == ("-0.002", "lower")
+    assert verdict(36, -0.02, 0.01, 0.04) == ("+0.010", "cannot be told apart")
+    assert verdict(5, 0.1) == ("+0.100", "cannot be told apart: too few tasks")
