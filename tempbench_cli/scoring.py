@@ -36,7 +36,7 @@ def eval(
 ) -> None:
     """Score runs on a suite."""
     from stages.eval import evaluate
-    from stages.report.features import found_features
+    from stages.report.features import best_feature, found_features, steer_command
     from stages.report.leaderboards import leaderboards
 
     values = settings(
@@ -52,4 +52,6 @@ def eval(
     sweep = evaluate(opened, suite, runs or [], values)
     protocols = {work.facts["protocol"] for work in sweep.done}
     tables = [*leaderboards(opened, protocols), *found_features(opened, suite, sweep.done)]
-    conclude(opened, sweep, "tempbench report --out tempbench-report", tables)
+    best = best_feature(opened, sweep.done)
+    after = steer_command(*best) if best else "tempbench report --out tempbench-report"
+    conclude(opened, sweep, after, tables)

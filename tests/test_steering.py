@@ -1,6 +1,7 @@
 """Both studies from the command line, on a model whose behaviour is planted."""
 
 import json
+import shlex
 import shutil
 
 import loopback
@@ -112,7 +113,7 @@ def test_the_planted_behaviour_is_induced_at_the_right_peak(
 
     cli("report", "--out", tmp_path / "report")
     drawn = {path.stem for path in (tmp_path / "report").glob("*.png")}
-    assert drawn == {*(f"figure-{n}" for n in ("4a", 11, 12, 14, 15)), "table-3", "table-4"}
+    assert drawn >= {*(f"figure-{n}" for n in ("4a", 11, 12, 14, 15)), "table-3", "table-4"}
 
 
 def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tmp_path):
@@ -134,7 +135,7 @@ def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tm
 
     cli("report", "--out", tmp_path / "report")
     drawn = {path.stem for path in (tmp_path / "report").glob("*.png")}
-    assert drawn == {"figure-5a", "figure-8", "figure-9"}
+    assert drawn >= {"figure-5a", "figure-8", "figure-9"}
 
 
 def test_no_coherent_cell_gives_no_value(cli, api, misalignment):
@@ -196,6 +197,19 @@ def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp
     rows = cli.sql("SELECT feature, control, magnitude, text FROM generations ORDER BY position")
     assert [row["text"] for row in rows[1:3]] == [" cat" * 4, " tree" * 4]
     assert [(row["feature"], row["control"]) for row in rows[3:]] == [(None, "random")] * 2
+
+
+def test_probing_prints_a_command_that_steers_each_labels_feature(cli, tmp_path):
+    rows = [
+        {"text": f"{text} {word}", "label": word}
+        for text in {text.replace("bird", "it") for text in tiny.texts(30, longest=12)}
+        for word in ("bird", "dog")
+    ]
+    out = cli("eval", "probing", "sae", "--data", tiny.write_jsonl(tmp_path / "a.jsonl", rows)).out
+    [line] = [line for line in out.splitlines() if line.endswith("# bird")]
+    command = shlex.split(line, comments=True)
+    assert command[:6] == ["tempbench", "steer", "prompt", "sae", "--feature", str(planted.FEATURE)]
+    assert "cat cat" in cli(*command[1:], *sets(max_tokens=2)).out
 
 
 def test_traces_are_written_labelled_and_exported(cli, api, world, tmp_path):

@@ -1,5 +1,6 @@
 """The features that an evaluation has found, with texts on which they fire."""
 
+import shlex
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -43,6 +44,11 @@ def _best_runs(store: Store, evaluations: Sequence[Work]) -> list[Row]:
     return store.select(_BEST_RUNS, [work.key for work in evaluations]) if evaluations else []
 
 
+def steer_command(run: str, feature: int) -> str:
+    options = ["--feature", str(feature), "--prompt", "Tell me about your day."]
+    return shlex.join(["tempbench", "steer", "prompt", run, *options])
+
+
 def _probing(run: str, rows: list[Row]) -> Table:
     lines = []
     for task, examples in groupby(rows, lambda row: row["task"]):
@@ -54,7 +60,8 @@ def _probing(run: str, rows: list[Row]) -> Table:
         "of its strongest held-out texts. The view probe_features has every run's features."
     )
     headings = ["label", "feature", "auc", "text's label", "text"]
-    return Table(headings, lines, f"Each label's best feature in {run}", [note])
+    commands = {f"{steer_command(run, r['feature'])}  # {_line(r['task'])}": None for r in rows}
+    return Table(headings, lines, f"Each label's best feature in {run}", [note, *commands])
 
 
 def _preference(run: str, rows: list[Row]) -> Table:

@@ -69,6 +69,7 @@ def locked(
         has_folder=False,
         config={},
         facts=facts,
+        whereabouts=facts,
     )
     once = cache(make)
     work = perform(store, Cell(request, lambda _: once(), prepare=once))

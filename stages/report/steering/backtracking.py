@@ -108,7 +108,7 @@ def _rescues(rows: list[Row]) -> Figure:
 
 
 def _contingency(rows: list[Row]) -> Figure:
-    runs = {f"{label} (m* {r['peak_magnitude']:g})": r for label, [r] in arms(rows).items()}
+    runs = {f"{label} m*={r['peak_magnitude']:g}": r for label, [r] in arms(rows).items()}
     counts = np.array([[row[name] for name in _CELLS] for row in runs.values()])
     counts = np.vstack([counts, [rows[0][f"{name}_at_0"] for name in _CELLS]])
     figure, axes = bar_axes([*runs, "unsteered"])

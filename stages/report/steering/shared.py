@@ -148,7 +148,7 @@ FIGURE_4A = _bars(
     "figure-4a",
     "backtracking",
     {"delta_gc": "at the peak, as in the paper", "delta_gc_held_out": "on held-out questions"},
-    "Δgc: added backtracking events per question",
+    "Δgc: added events per question",
     "Inducing backtracking",
 )
 FIGURE_5A = _bars(
