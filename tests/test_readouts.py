@@ -106,6 +106,14 @@ def hidden(folder, text, layer=2):
         return model(torch.tensor([ids]), output_hidden_states=True).hidden_states[layer + 1][0]
 
 
+def keep(cli, table, rows, name, **facts):
+    """Put rows in the store, as a steering study does."""
+    request = Request(
+        key=name, kind=table, default_name=name, has_folder=False, config={}, facts=facts
+    )
+    Store(cli.store).perform(request, lambda _: Outcome({}, {table: rows}))
+
+
 def scores(cli, condition):
     rows = cli.sql(f"SELECT run, control, value FROM leaderboard WHERE {condition}")
     return {(row["run"], row["control"]): row["value"] for row in rows}
@@ -224,8 +232,11 @@ def test_sentence_windows_end_eight_tokens_before_the_sentence(cli, save, models
         torch.testing.assert_close(window, x[p - 17 : p - 7], atol=1e-4, rtol=1e-4)
 
 
-def test_backtracking_finds_a_planted_cue_beside_its_controls(cli, save):
-    result = cli("eval", "backtracking", "topk", "txc-base", "--data", save(traces()))
+def test_backtracking_finds_a_planted_cue_beside_its_controls(cli):
+    rows = [row | {"sentences": json.dumps(row["sentences"])} for row in traces()]
+    keep(cli, "traces", rows[:3], "older")
+    keep(cli, "traces", rows, "made")
+    result = cli("eval", "backtracking", "topk", "txc-base")
     assert "20 sentences with under 18 tokens before them" in result.err
     found = scores(cli, "metric = 'pr_auc' AND budget = 8")
     assert set(found) == {
@@ -245,11 +256,8 @@ def test_backtracking_finds_a_planted_cue_beside_its_controls(cli, save):
 def test_stored_rollouts_are_read_by_their_own_model_and_name_their_judge(cli, models, tmp_path):
     adapter = tiny.save_adapter(models(), tmp_path / "lora")
     facts = subject_facts(named_subject(str(models()), str(adapter))) | {"judge": "a-judge"}
-    request = Request(
-        key="k", kind="rollouts", default_name="made", has_folder=False, config={}, facts=facts
-    )
     rows = [*rollouts(), rollouts()[0] | {"aligned": None}]
-    Store(cli.store).perform(request, lambda _: Outcome({}, {"rollouts": rows}))
+    keep(cli, "rollouts", rows, "made", **facts)
     assert "1 rollouts without a score" in cli("eval", "misalignment", "txc-base").err
     assert cli.sql("SELECT DISTINCT model, judge, data FROM leaderboard") == [
         {"model": facts["model"], "judge": "a-judge", "data": "made"}
@@ -400,12 +408,12 @@ def test_report_draws_every_figure(cli, save, tmp_path, monkeypatch):
         cli("eval", suite, "tfa", "--data", save(rows))
     drawn = {}
 
-    def keep(figure, path):
+    def note(figure, path):
         drawn[path.stem] = [
             text.get_text() for text in figure.findobj(lambda a: hasattr(a, "get_text"))
         ]
 
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", keep)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", note)
     cli("report", "--out", tmp_path / "out")
     assert set(drawn) == {"table-2", *(f"figure-{n}" for n in (3, "4b", "5b", 6, 7, 10, 13))}
     assert set(WORDS) <= set(drawn["figure-6"])
