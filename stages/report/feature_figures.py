@@ -1,0 +1,144 @@
+"""Figures 16 and 17 and Table 1 of the paper, and span against survival."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from textwrap import shorten
+
+import numpy as np
+from matplotlib import patheffects
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+
+from stages.report.export import Listing, visible
+from stages.report.figures import CONTROL_COLOUR, Plot, Row, look, mark_smoke
+
+PALETTE = ("#332288", "#88CCEE", "#44AA99", "#117733", "#999933", "#CC6677", "#882255", "#AA4499")
+MARKERS = "os^"
+NAMED = 20
+"""Clusters in the legend."""
+
+TABLE_1 = Listing(
+    "table-1",
+    "Table 1: the features that most separate rejected from chosen responses (model-labelled)",
+    """\
+SELECT run, data, rank, feature, length_r, delta AS rejected_minus_chosen, explanation AS label, judge
+FROM preference_features
+LEFT JOIN (SELECT * EXCLUDE (run) FROM explanations WHERE latest) USING (eval_id, feature)
+WHERE rank <= 5
+ORDER BY data, settings, run, eval_id, rank
+""",
+)
+_CLUSTERS = """\
+SELECT eval_id, run, arch, smoke, judge, feature, x, y, cluster, label
+FROM feature_clusters JOIN runs USING (run)
+WHERE suite = 'features'
+ORDER BY run, eval_id, feature
+"""
+_EXCLUSIVE = """\
+SELECT text_id, run, arch, smoke, window_size, position, token, feature, contributions, explanation
+FROM exclusive_features
+JOIN runs USING (run)
+LEFT JOIN (
+    SELECT run, feature, min(explanation) AS explanation FROM explanations
+    WHERE suite = 'features' AND latest GROUP BY ALL
+) USING (run, feature)
+ORDER BY run, text_id, position
+"""
+_SHAPES = """\
+SELECT eval_id, run, arch, smoke, window_size, feature, span, survival, value AS untrained_survival
+FROM features
+JOIN runs USING (run)
+JOIN (
+    SELECT eval_id, value FROM leaderboard
+    WHERE suite = 'features' AND metric = 'survival' AND control = 'untrained'
+) USING (eval_id)
+WHERE window_size > 1 AND examples >= 3
+ORDER BY run, eval_id, feature
+"""
+
+
+def _name(row: Row) -> str:
+    return visible(f"{look(row['arch']).label}, run {row['run']}")
+
+
+def _clusters(rows: list[Row]) -> Figure:
+    figure = Figure(figsize=(9, 5))
+    axes, sizes = figure.subplots(), Counter(row["cluster"] for row in rows)
+    named = [number for number, _ in sizes.most_common() if number is not None][:NAMED]
+    area, halo = np.clip(6000 / len(rows), 3, 25), [patheffects.withStroke(linewidth=2.5, foreground="white")]
+    for i, number in enumerate(named):
+        own = [row for row in rows if row["cluster"] == number]
+        x, y = np.array([(row["x"], row["y"]) for row in own]).T
+        label = f"{i + 1}. {visible(own[0]['label'])[:60]} ({len(own):,})"
+        marker, colour = MARKERS[i // len(PALETTE)], PALETTE[i % len(PALETTE)]
+        axes.scatter(x, y, area, colour, marker=marker, linewidths=0, label=label)
+        centre = float(np.median(x)), float(np.median(y))
+        axes.annotate(str(i + 1), centre, (4, 4), textcoords="offset points", path_effects=halo)
+    for name, marker, noise in (("smaller clusters", "o", False), ("noise", "x", True)):
+        rest = [r for r in rows if r["cluster"] not in named and (r["cluster"] is None) == noise]
+        if rest:
+            x, y = np.array([(row["x"], row["y"]) for row in rest]).T
+            label = f"{name} ({len(rest):,})"
+            axes.scatter(x, y, area, "#BBBBBB", marker=marker, lw=0.6 * noise, label=label, zorder=0)
+    title = f"{_name(rows[0])}\n{len(rows):,} explanations by {visible(rows[0]['judge'])}"
+    axes.set(xlabel="UMAP 1", ylabel="UMAP 2", xticks=[], yticks=[], title=title)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), markerscale=(25 / area) ** 0.5)
+    return figure
+
+
+def _exclusive(rows: list[Row]) -> Figure:
+    """Each row is scaled to its own peak, since features differ in size."""
+    n, first = len(rows), rows[0]
+    values = np.array([row["contributions"] for row in rows])
+    values /= values.max(1, keepdims=True).clip(min=1e-30)
+    explained = any(row["explanation"] for row in rows)
+    figure = Figure(figsize=(max(5.5, 0.16 * n + 2) + 2.6 * explained, 0.15 * n + 2.2))
+    axes = figure.subplots()
+    shades = LinearSegmentedColormap.from_list("", ["white", look(first["arch"]).colour])
+    image = axes.imshow(values, shades, vmin=0, vmax=1, aspect="auto", interpolation="none")
+    axes.scatter(range(n), range(n), 3, "black", linewidths=0)
+    tokens = [visible(row["token"].strip(" ") or row["token"].replace(" ", "·"))[:14] for row in rows]
+    axes.set_xticks(range(n), tokens, rotation=90, size=7)
+    names = [
+        "none"
+        if row["feature"] is None
+        else f"{shorten(visible(row['explanation'] or ''), 56, placeholder='…')}  #{row['feature']}"
+        for row in rows
+    ]
+    axes.set_yticks(range(n), names, size=7)
+    window = first["window_size"]
+    note = f"\nAny code of a {window}-token window draws a band" * (window > 1)
+    axes.set(xlabel="token", ylabel="feature that the dotted token claims", title=_name(first) + note)
+    figure.colorbar(image, label="decoder contribution, as a share of the row's peak", aspect=40)
+    return figure
+
+
+def _shapes(rows: list[Row]) -> Figure:
+    figure, first = Figure(figsize=(5.6, 4.4)), rows[0]
+    axes, window = figure.subplots(), first["window_size"]
+    x, y = np.array([(row["span"], row["survival"]) for row in rows], float).T
+    axes.scatter(x, y, 6, look(first["arch"]).colour, alpha=0.5, linewidths=0, rasterized=True)
+    line = {"color": CONTROL_COLOUR, "linewidth": 0.9}
+    axes.axhline(1 / window, ls="--", label=f"needs one token in one slot (1/{window})", **line)
+    axes.axhline(first["untrained_survival"], ls=":", label="mean when untrained", **line)
+    axes.set(xlim=(0.9, window + 0.1), ylim=(0, 1.02), title=f"{_name(first)}: {len(rows):,} features")
+    axes.set(xlabel="effective span (positions)", ylabel="share of activation surviving a shuffle")
+    figure.legend(loc="outside lower center", ncols=2)
+    return figure
+
+
+def _each(name: str, sql: str, key: str, figure: Callable[[list[Row]], Figure]) -> Plot:
+    def draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:
+        for _, group in groupby(rows, key=lambda row: row[key]):
+            mark_smoke(drawn := figure(own := list(group)), own)
+            yield own[0]["run"], drawn
+
+    return Plot(name, sql, draw)
+
+
+FEATURES = [
+    _each("span-survival", _SHAPES, "eval_id", _shapes),
+    _each("figure-16", _CLUSTERS, "eval_id", _clusters),
+    _each("figure-17", _EXCLUSIVE, "text_id", _exclusive),
+]

@@ -1,0 +1,35 @@
+"""Moving a finished report into a folder that may hold the user's own files."""
+
+import os
+import shutil
+from pathlib import Path
+
+from stages.progress import log
+from tempbench.errors import require
+
+LEDGER = ".tempbench-report"
+"""Lists the files that reports have written to a folder. Only those are ever replaced."""
+
+
+def publish(draft: Path, out: Path) -> None:
+    names = {path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file()}
+    ledger = out / LEDGER
+    ours = set(ledger.read_text("utf-8").splitlines()) if ledger.exists() else set()
+    taken = sorted(name for name in names - ours if os.path.lexists(out / name))
+    require(
+        not taken,
+        f"{out} already holds {', '.join(taken[:3])}, which no report wrote. Nothing was "
+        "changed. Choose another --out.",
+    )
+    stale = sorted(name for name in ours - names if (out / name).exists())
+    out.mkdir(parents=True, exist_ok=True)
+    ledger.write_text("".join(f"{name}\n" for name in sorted([*names, *stale])), "utf-8")
+    for name in sorted(names, key=lambda name: name.endswith(".html")):  # pages after their parts
+        (out / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(draft / name, out / name)
+    if stale:
+        log.warning(
+            "%d files in %s are from an earlier report and out of date, such as %s. No page links "
+            "to them.",
+            *(len(stale), out, stale[0]),
+        )

@@ -1,0 +1,113 @@
+"""From explanations to clusters, their labels and their quality (appendix G.3 to G.5)."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from sklearn.cluster import HDBSCAN
+from sklearn.metrics import silhouette_score
+
+from tempbench.subject.source import Source
+
+Array = NDArray[Any]
+
+NEIGHBOURS = 10
+FEWEST = NEIGHBOURS + 1
+"""With fewer explanations, a point does not have UMAP's neighbours."""
+NOISE = -1
+
+_TEMPORAL = re.compile(
+    r"\b(sequenc|consecut|context|preced|follow|temporal|window|position|previous|next|order)",
+    re.IGNORECASE,
+)
+_STOP_WORDS = """
+    about across after also among appear appears been before being between both during each either
+    from have including into like more most often other over particularly rather same some such
+    than that their them then there these they this those through typically under used various very
+    what when where which while with within
+    activate activates activating activation activations captures describe describes detects
+    example examples feature features fires identifies related relates represent represents
+    responds text token tokens
+"""
+
+
+@torch.no_grad()
+def embed(texts: Sequence[str], source: Source) -> Array:
+    """(texts, width): a sentence encoder's mean over real tokens, at unit norm."""
+    tokenizer, model = (
+        kind.from_pretrained(source.name, revision=source.hub_revision, trust_remote_code=False)
+        for kind in (transformers.AutoTokenizer, transformers.AutoModel)
+    )
+    options = {"padding": True, "truncation": True, "max_length": 256, "return_tensors": "pt"}
+    sums = []
+    for start in range(0, len(texts), 64):
+        batch = tokenizer(list(texts[start : start + 64]), **options)
+        sums.append((model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1))
+    return torch.nn.functional.normalize(torch.cat(sums).float()).numpy()
+
+
+def project(embeddings: Array) -> Array:
+    """(texts, 2). Importing UMAP compiles it, which takes over a minute the first time."""
+    from umap import UMAP
+
+    reducer = UMAP(
+        n_neighbors=NEIGHBOURS,
+        min_dist=0.1,
+        metric="cosine",
+        random_state=0,
+        n_jobs=1,
+        compatibility_layout=True,
+    )
+    return np.asarray(reducer.fit_transform(embeddings), np.float64)
+
+
+def cluster(points: Array) -> Array:
+    """(points,). scikit-learn counts a point among its own samples, so the paper's 2 is its 3."""
+    finder = HDBSCAN(min_cluster_size=4, min_samples=3, cluster_selection_epsilon=0.4, copy=True)
+    return np.asarray(finder.fit_predict(points)).clip(min=NOISE)
+
+
+def lexical_labels(texts: Sequence[str], clusters: Array) -> dict[int, str]:
+    """Each cluster's four words of highest tf · (1 + log(clusters / df)). Ties go by alphabet."""
+    stop, tf = set(_STOP_WORDS.split()), dict[int, Counter[str]]()
+    for text, number in zip(texts, clusters.tolist(), strict=True):
+        if number != NOISE:
+            words = set(re.findall(r"[^\W\d_]{4,}", text.lower()))
+            tf.setdefault(number, Counter()).update(words - stop)
+    df = Counter(word for counts in tf.values() for word in counts)
+
+    def label(counts: Counter[str]) -> str:
+        score = {w: n * (1 + math.log(len(tf) / df[w])) for w, n in counts.items()}
+        return ", ".join(sorted(score, key=lambda w: (-score[w], w))[:4])
+
+    return {number: label(counts) for number, counts in tf.items()}
+
+
+def silhouette(points: Array, clusters: Array) -> float:
+    """Among the points that are not noise. NaN with fewer than two clusters."""
+    kept = clusters != NOISE
+    enough = len(set(clusters[kept])) > 1
+    return float(silhouette_score(points[kept], clusters[kept])) if enough else math.nan
+
+
+def cohesion(embeddings: Array, clusters: Array) -> float:
+    """Equation 6: the mean over clusters of the mean cosine between two different members."""
+    members = (embeddings[clusters == c].astype(np.float64) for c in set(clusters) - {NOISE})
+    means = [
+        (np.square(e.sum(0)).sum() - np.square(e).sum()) / (len(e) * (len(e) - 1))
+        for e in members
+        if len(e) > 1
+    ]
+    return fmean(means) if means else math.nan
+
+
+def temporal_fraction(texts: Sequence[str]) -> float:
+    """The share of explanations with a word of sequence or position."""
+    return fmean(bool(_TEMPORAL.search(text)) for text in texts)

@@ -1,0 +1,76 @@
+"""What a feature looks like: its top windows, its spread over a window, and where it acts."""
+
+import torch
+from torch import Tensor
+
+from tempbench.sparse import Codes
+
+EPSILON = 1e-8
+
+
+def position_norms(slabs: Tensor, window: int) -> Tensor:
+    """(latents, window) from (latents, slots, d). The layers of a position count together."""
+    return slabs.reshape(len(slabs), window, -1).norm(dim=-1)
+
+
+def mass(norms: Tensor) -> Tensor:
+    """(latents, n): each part's share of a latent's squared norm."""
+    return norms.square() / norms.square().sum(-1, keepdim=True)
+
+
+def effective_span(norms: Tensor) -> Tensor:
+    """(latents,): 1 / Σ mass², which is n for an atom spread evenly over n positions."""
+    return 1 / mass(norms).square().sum(-1)
+
+
+def surviving(codes: Codes, after: Codes) -> Tensor:
+    """(latents,): Σ min(z, z′) over the windows where z > 0. z′ is z after a shuffle.
+
+    Divided by Σ z, it is 1 for a feature that ignores order. For one that needs its token in one
+    slot of T, it is the 1/T of shuffles that leave the token there.
+    """
+    z_after = after.to_dense().view(-1, after.n_latents)[codes.rows, codes.indices]
+    kept = torch.minimum(codes.values, z_after).clamp(min=0).double()
+    return kept.new_zeros(codes.n_latents).index_add_(0, codes.indices, kept)
+
+
+class TopWindows:
+    """Each latent's strongest windows so far (G.1), of which no two share a token."""
+
+    def __init__(self, latents: int, count: int, window: int) -> None:
+        self._window = window
+        self.values = torch.zeros(count, latents)
+        """In falling order; 0 where there is no window yet."""
+        self.places = torch.zeros(count, latents, 2, dtype=torch.long)
+        """The sequence, and the window's first position in it."""
+
+    def add(self, sequence: int, codes: Codes) -> None:
+        """One sequence's codes (windows, latents), on the CPU."""
+        codes = codes.where(codes.values > self.values[-1, codes.indices])
+        live, columns = codes.indices.unique(return_inverse=True)
+        dense = Codes(codes.rows, columns, codes.values, (codes.n_rows, len(live))).to_dense()
+        values, places = [self.values[:, live]], [self.places[:, live]]
+        while len(values) <= len(self.values) and dense.any():
+            best, start = dense.max(0, keepdim=True)
+            values.append(best)
+            places.append(torch.stack([torch.full_like(start, sequence), start], -1))
+            dense.masked_fill_((torch.arange(len(dense))[:, None] - start).abs() < self._window, 0)
+        ranked, order = torch.cat(values).sort(dim=0, descending=True, stable=True)
+        self.values[:, live] = ranked[: len(self.values)]
+        self.places[:, live] = torch.cat(places)[order[: len(self.values)], torch.arange(len(live))]
+
+
+def exclusive_select(activations: Tensor) -> Tensor:
+    """Algorithm 1: a distinct feature (positions,) for each row of A (positions, latents).
+
+        score[p, j] = A[p, j]² / (ε + Σ_p′ A[p′, j])
+
+    A position at which no unclaimed feature acts gets −1, where the paper would name any one.
+    """
+    scores = activations.double().square() / (EPSILON + activations.double().sum(0))
+    chosen = torch.full((len(scores),), -1)
+    for position in scores.amax(1).argsort(descending=True, stable=True).tolist():
+        best, feature = scores[position].max(0)
+        if best > 0:
+            chosen[position], scores[:, feature] = feature, 0
+    return chosen
