@@ -20,7 +20,6 @@ def explain(context: typer.Context, store: Path | None, values: dict[str, Any]) 
     from stages.judge import split_settings
     from stages.judge.panel import Panel
 
-    del values["rubric"]
     judging, rest = split_settings(values, ExplainConfig)
     panel = Panel(open_store(context, store), judging, ask)
     require(not panel.later, "`later` postpones grading in a study. Here, name a judge.")

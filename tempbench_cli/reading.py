@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from stages.report.export import to_latex, to_markdown
+from stages.report.table import Table
 from tempbench.errors import require
 from tempbench_cli import options
 from tempbench_cli.render import say, show
@@ -17,7 +19,8 @@ from tempbench_cli.render import say, show
 if TYPE_CHECKING:
     from store import Store
 
-Format = Literal["table", "csv", "json"]
+Format = Literal["table", "csv", "json", "latex", "markdown"]
+_WRITERS = {"csv": Table.to_csv, "json": Table.to_json, "latex": to_latex, "markdown": to_markdown}
 
 
 class BareSql(TyperCommand):
@@ -34,14 +37,17 @@ class BareSql(TyperCommand):
         )
 
 
+def _print(tables: list[Table], form: Format) -> None:
+    if form == "table":
+        show(tables)
+    else:
+        sys.stdout.write("\n".join(map(_WRITERS[form], tables)))
+
+
 def _answer(store: Store, sql: str, form: Format) -> None:
     from stages.report.sql import answer
 
-    table = answer(store, sql)
-    if form == "table":
-        show([table])
-    else:
-        sys.stdout.write(table.to_csv() if form == "csv" else table.to_json())
+    _print([answer(store, sql)], form)
 
 
 def _prompt(store: Store, form: Format) -> None:
@@ -80,14 +86,14 @@ def report(
         ),
     ] = None,
     form: Annotated[
-        Format, typer.Option("--format", help="The form of a query's result.")
+        Format, typer.Option("--format", help="The form of the tables. csv and json need --sql.")
     ] = "table",
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also draw the figures into this folder.")
+        Path | None, typer.Option(metavar="DIR", help="Also write the site into this folder.")
     ] = None,
     store: options.StoreOption = None,
 ) -> None:
-    """Print the leaderboards, draw the figures, or query the store."""
+    """Print the leaderboards, write the report's site, or query the store."""
     require(sql is None or out is None, "Give --sql or --out, not both. Save a result with `>`.")
     opened = options.open_store(context, store)
     if sql == "" and sys.stdin.isatty():
@@ -97,12 +103,15 @@ def report(
     else:
         from stages.report.leaderboards import leaderboards
 
-        require(form == "table", '--format needs a query, such as --sql "FROM summary".')
-        show(tables := leaderboards(opened) if opened.exists() else [])
+        require(
+            form not in ("csv", "json"),
+            f'--format {form} needs a query, such as --sql "FROM summary".',
+        )
+        _print(tables := leaderboards(opened) if opened.exists() else [], form)
         if not tables:
             say(f"There are no scores in {opened.root} yet. `tempbench eval` makes them.")
-        elif out:
-            from stages.report.folder import write_report
+        if out:
+            from stages.report.site import write_report
 
             write_report(opened, out.expanduser())
 

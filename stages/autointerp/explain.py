@@ -50,6 +50,7 @@ _SOURCES = """key IN (
 
 @dataclass(frozen=True, kw_only=True)
 class ExplainConfig:
+    rubric: str = field(default="explain", compare=False)
     runs: tuple[str, ...] = field(default=(), compare=False)
     """By default, every run that `eval features` or `eval preference` has scored."""
     limit: int | None = None
@@ -57,6 +58,11 @@ class ExplainConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "limit")
+
+
+def explains(settings: Settings) -> bool:
+    """With `data`, the rubric grades a file like any other."""
+    return settings.get("rubric") == "explain" and "data" not in settings
 
 
 def _line(text: str) -> str:
@@ -132,14 +138,10 @@ def _record(panel: Panel, source: Work, examples: dict[int, str]) -> tuple[Work,
     return work, {row["feature"]: row["explanation"] for row in rows}
 
 
-def _need(suite: str, calls: int) -> Need:
-    """An example takes about 45 tokens."""
-    return Need(load_rubric(_KINDS[suite].rubric), calls, 45 * (12 if suite == "features" else 5))
-
-
-def planned_calls(settings: Settings, runs: int, latents: int) -> list[Need]:
-    """Before a recipe has trained its runs."""
-    return [_need("features", runs * (make(ExplainConfig, settings).limit or latents))]
+def explain_calls(settings: Settings, runs: int, latents: int) -> Need:
+    """Before a recipe has trained its runs. Each of 12 examples takes about 45 tokens."""
+    calls = runs * min(make(ExplainConfig, settings).limit or latents, latents)
+    return Need(load_rubric("explain"), calls, 12 * 45)
 
 
 def explain(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from hdbscan import HDBSCAN
 from numpy.typing import NDArray
-from sklearn.cluster import HDBSCAN
 from sklearn.metrics import silhouette_score
 
 from tempbench.subject.source import Source
@@ -69,9 +69,9 @@ def project(embeddings: Array) -> Array:
 
 
 def cluster(points: Array) -> Array:
-    """(points,). scikit-learn counts a point among its own samples, so the paper's 2 is its 3."""
-    finder = HDBSCAN(min_cluster_size=4, min_samples=3, cluster_selection_epsilon=0.4, copy=True)
-    return np.asarray(finder.fit_predict(points)).clip(min=NOISE)
+    """(points,). scikit-learn's own HDBSCAN crashes on this epsilon under NumPy 2.4."""
+    finder = HDBSCAN(min_cluster_size=4, min_samples=2, cluster_selection_epsilon=0.4)
+    return np.asarray(finder.fit_predict(points))
 
 
 def lexical_labels(texts: Sequence[str], clusters: Array) -> dict[int, str]:
