@@ -38,7 +38,13 @@ def _outcome(explained: Mapping[int, str], asked: int) -> Outcome:
         "noise_fraction": (clusters == metrics.NOISE).mean(),
     }
     rows = [
-        {"feature": j, "x": x, "y": y, "cluster": c if c in labels else None, "label": labels.get(c)}
+        {
+            "feature": j,
+            "x": x,
+            "y": y,
+            "cluster": c if c in labels else None,
+            "label": labels.get(c),
+        }
         for j, (x, y), c in zip(explained, points.tolist(), clusters.tolist(), strict=True)
     ]
     listed = (Score(*pair) for pair in scores.items())

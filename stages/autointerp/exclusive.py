@@ -41,7 +41,7 @@ def pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:
 
 
 def exclusive_rows(dictionary: Dictionary, x: Tensor, tokens: list[str]) -> list[dict[str, Any]]:
-    """A[p, j] is z_j · ‖D_j at p‖, averaged over the windows of x (positions, width) that hold p."""
+    """A[p, j] is z_j · ‖D_j at p‖, averaged over the windows of x (positions, width) at p."""
     norms = position_norms(dictionary.slabs(), dictionary.config.window)
     contributions = overlap_mean(dictionary.encode(x), norms).to_dense().clamp(min=0).cpu()
     chosen = zip(tokens, exclusive_select(contributions).tolist(), strict=True)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from stages.autointerp.clustering import scoring
 from stages.judge.panel import Need, Panel, Pending
 from stages.judge.rubric import load_rubric
+from stages.report.export import table_of
 from stages.report.feature_figures import TABLE_1
 from stages.report.leaderboards import leaderboards
-from stages.report.export import table_of
 from stages.report.table import Table
 from stages.settings import Settings, changed, make, make_key, make_name
 from stages.sweep import Cell, Sweep, perform, perform_all

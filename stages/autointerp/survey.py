@@ -140,7 +140,9 @@ class Features(Suite[FeaturesConfig]):
             if number in shown or len(chain[1]) < length:
                 tokens = pieces(tokenizer, [row.first_id, *row.token_ids.tolist()])
                 texts.append({"sequence": number, "tokens": tokens})
-                chain = max(chain, (row.x[:length], tokens[1 : length + 1]), key=lambda c: len(c[1]))
+                chain = max(
+                    chain, (row.x[:length], tokens[1 : length + 1]), key=lambda c: len(c[1])
+                )
         tables = {
             "feature_rows": rows,
             "feature_texts": texts,

@@ -22,7 +22,8 @@ TABLE_1 = Listing(
     "table-1",
     "Table 1: the features that most separate rejected from chosen responses (model-labelled)",
     """\
-SELECT run, data, rank, feature, length_r, delta AS rejected_minus_chosen, explanation AS label, judge
+SELECT run, data, rank, feature, length_r, delta AS rejected_minus_chosen,
+       explanation AS label, judge
 FROM preference_features
 LEFT JOIN (SELECT * EXCLUDE (run) FROM explanations WHERE latest) USING (eval_id, feature)
 WHERE rank <= 5
@@ -66,7 +67,10 @@ def _clusters(rows: list[Row]) -> Figure:
     figure = Figure(figsize=(9, 5))
     axes, sizes = figure.subplots(), Counter(row["cluster"] for row in rows)
     named = [number for number, _ in sizes.most_common() if number is not None][:NAMED]
-    area, halo = np.clip(6000 / len(rows), 3, 25), [patheffects.withStroke(linewidth=2.5, foreground="white")]
+    area, halo = (
+        np.clip(6000 / len(rows), 3, 25),
+        [patheffects.withStroke(linewidth=2.5, foreground="white")],
+    )
     for i, number in enumerate(named):
         own = [row for row in rows if row["cluster"] == number]
         x, y = np.array([(row["x"], row["y"]) for row in own]).T
@@ -80,7 +84,9 @@ def _clusters(rows: list[Row]) -> Figure:
         if rest:
             x, y = np.array([(row["x"], row["y"]) for row in rest]).T
             label = f"{name} ({len(rest):,})"
-            axes.scatter(x, y, area, "#BBBBBB", marker=marker, lw=0.6 * noise, label=label, zorder=0)
+            axes.scatter(
+                x, y, area, "#BBBBBB", marker=marker, lw=0.6 * noise, label=label, zorder=0
+            )
     title = f"{_name(rows[0])}\n{len(rows):,} explanations by {visible(rows[0]['judge'])}"
     axes.set(xlabel="UMAP 1", ylabel="UMAP 2", xticks=[], yticks=[], title=title)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), markerscale=(25 / area) ** 0.5)
@@ -98,7 +104,9 @@ def _exclusive(rows: list[Row]) -> Figure:
     shades = LinearSegmentedColormap.from_list("", ["white", look(first["arch"]).colour])
     image = axes.imshow(values, shades, vmin=0, vmax=1, aspect="auto", interpolation="none")
     axes.scatter(range(n), range(n), 3, "black", linewidths=0)
-    tokens = [visible(row["token"].strip(" ") or row["token"].replace(" ", "·"))[:14] for row in rows]
+    tokens = [
+        visible(row["token"].strip(" ") or row["token"].replace(" ", "·"))[:14] for row in rows
+    ]
     axes.set_xticks(range(n), tokens, rotation=90, size=7)
     names = [
         "none"
@@ -109,7 +117,9 @@ def _exclusive(rows: list[Row]) -> Figure:
     axes.set_yticks(range(n), names, size=7)
     window = first["window_size"]
     note = f"\nAny code of a {window}-token window draws a band" * (window > 1)
-    axes.set(xlabel="token", ylabel="feature that the dotted token claims", title=_name(first) + note)
+    axes.set(
+        xlabel="token", ylabel="feature that the dotted token claims", title=_name(first) + note
+    )
     figure.colorbar(image, label="decoder contribution, as a share of the row's peak", aspect=40)
     return figure
 
@@ -122,7 +132,9 @@ def _shapes(rows: list[Row]) -> Figure:
     line = {"color": CONTROL_COLOUR, "linewidth": 0.9}
     axes.axhline(1 / window, ls="--", label=f"needs one token in one slot (1/{window})", **line)
     axes.axhline(first["untrained_survival"], ls=":", label="mean when untrained", **line)
-    axes.set(xlim=(0.9, window + 0.1), ylim=(0, 1.02), title=f"{_name(first)}: {len(rows):,} features")
+    axes.set(
+        xlim=(0.9, window + 0.1), ylim=(0, 1.02), title=f"{_name(first)}: {len(rows):,} features"
+    )
     axes.set(xlabel="effective span (positions)", ylabel="share of activation surviving a shuffle")
     figure.legend(loc="outside lower center", ncols=2)
     return figure

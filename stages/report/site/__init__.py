@@ -24,7 +24,9 @@ from tempbench.errors import require
 
 LISTINGS = {"preference": [TABLE_1]}
 
-_PROTOCOLS = "SELECT DISTINCT suite, model, data, settings, judge, protocol FROM summary ORDER BY ALL"
+_PROTOCOLS = (
+    "SELECT DISTINCT suite, model, data, settings, judge, protocol FROM summary ORDER BY ALL"
+)
 
 
 class Exhibit(NamedTuple):

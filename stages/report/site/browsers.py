@@ -33,7 +33,8 @@ SELECT to_json({
     'activations': [printf('%.3g', a)::DOUBLE FOR a IN activations]
 }) AS json
 FROM features f
-JOIN (SELECT feature, sequences, starts, activations FROM feature_rows WHERE key = $1) USING (feature)
+JOIN (SELECT feature, sequences, starts, activations FROM feature_rows WHERE key = $1)
+    USING (feature)
 LEFT JOIN preference USING (feature)
 WHERE eval_id = $1
 ORDER BY feature
@@ -105,7 +106,10 @@ def _cell(row: Row) -> str:
 def generations(store: Store) -> Iterator[Choice]:
     """Prompts and baselines recur in every cell, so each text is written once."""
     for arm in store.select(_STEERED):
-        rows, texts = store.select(_PAIRS, arm["study"], arm["rounds"], arm["run"]), dict[Any, int]()
+        rows, texts = (
+            store.select(_PAIRS, arm["study"], arm["rounds"], arm["run"]),
+            dict[Any, int](),
+        )
         for row in rows:
             row |= {n: texts.setdefault(row[n], len(texts)) for n in ("prompt", "text", "plain")}
         cells = [{"name": name, "pairs": list(pairs)} for name, pairs in groupby(rows, _cell)]

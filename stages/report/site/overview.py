@@ -144,7 +144,9 @@ def overview(store: Store) -> tuple[Table, Table]:
         labels, _ = short_labels({cell["variant"] for cell in cells})
         for arch in archs:
             if arch not in best:
-                gaps.append([task.heading, look(arch).label, [_fill(store, task, arch, first, runs)]])
+                gaps.append(
+                    [task.heading, look(arch).label, [_fill(store, task, arch, first, runs)]]
+                )
             row, count = best.get(arch), sum(cell["arch"] == arch for cell in cells)
             smoke = " (smoke)" * bool(row and row["smoke"])
             line.append((spread(row) or "–") + smoke + "*" * (count > 1))
@@ -153,7 +155,9 @@ def overview(store: Store) -> tuple[Table, Table]:
         floors = "; ".join(f"{name} {_range(values)}" for name, values in controls.items())
         lines.append([task.heading, *line, floors, title(first).split(": ", 1)[1]])
     notes = ["Means over seeds, with their range if there are several."]
-    notes += [f"* The best of several configs, which flatters it. {'; '.join(chosen)}."] * bool(chosen)
+    notes += [f"* The best of several configs, which flatters it. {'; '.join(chosen)}."] * bool(
+        chosen
+    )
     columns = ["task", *(look(arch).label for arch in archs), "controls", "measured on"]
     return (
         Table(columns, lines, "Architectures against tasks", notes),

@@ -67,7 +67,9 @@ CURVES = Plot("training-curves", _CURVES, _draw)
 def provenance(store: Store) -> Iterator[tuple[str, dict[str, Row]]]:
     """Each run's name, with groups of facts about it."""
     for row in store.select(_PROVENANCE):
-        config, facts, cache = (json.loads(row.pop(n)) for n in ("config", "cache_facts", "cache_config"))
+        config, facts, cache = (
+            json.loads(row.pop(n)) for n in ("config", "cache_facts", "cache_config")
+        )
         sources = {name: facts.get(name) for name in ("source", "adapter")}
         cache |= {name: "{name} at {revision}".format(**s) for name, s in sources.items() if s}
         cache |= {name: facts.get(name) for name in ("data", "contents", "tokens")}
