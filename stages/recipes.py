@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stages import cache, judge, steer, train
+from stages.autointerp.explain import ExplainConfig, explain, explain_calls, explains
 from stages.cache.text import CacheConfig
 from stages.configs import FOLDER
 from stages.data.source import PYTHON_DOCS
@@ -21,14 +22,17 @@ from stages.judge.panel import JudgeConfig, Need, Panel
 from stages.judge.rubric import load_rubric
 from stages.progress import log
 from stages.recipe_file import Step, read_recipe
-from stages.report.folder import write_report
 from stages.report.leaderboards import leaderboards
+from stages.report.site import write_report
 from stages.report.table import Table
 from stages.settings import Settings, as_text, choose, make
 from stages.sweep import Cell, Sweep, perform_all
 from store import Request, Store, StoreError, Work
 from tempbench.errors import InputError, require
 from tempbench.training.trainer import TrainConfig
+
+WIDEST = 32_768
+"""The paper's largest d_sae, for a bill where a recipe names none."""
 
 
 @dataclass
@@ -151,9 +155,21 @@ def _check_steer(store: Store, settings: Settings) -> None:
 
 def _judge(course: Course, settings: Settings) -> None:
     if course.dry_run:
-        course.sweep.listed.append((f"judge {settings['rubric']}", "not in the totals"))
+        state = "for each run" if explains(settings) else "not in the totals"
+        course.sweep.listed.append((f"judge {settings['rubric']}", state))
+    elif explains(settings):
+        sweep, tables = explain(course.panel, settings, course.runs)
+        course.sweep.extend(sweep)
+        course.tables += tables
     else:
         course.tables += judge.judge(course.panel, settings)
+
+
+def _check_judge(store: Store, settings: Settings) -> None:
+    if explains(settings):
+        make(ExplainConfig, settings)
+    else:
+        load_rubric(make(judge.GradeConfig, settings).rubric)
 
 
 def _report(course: Course, settings: Settings) -> None:
@@ -175,9 +191,7 @@ _STAGES = {
     "train": _Stage(lambda _, settings: train.combinations(settings), _train),
     "eval": _Stage(_check_eval, _eval),
     "steer": _Stage(_check_steer, _steer),
-    "judge": _Stage(
-        lambda _, settings: load_rubric(make(judge.GradeConfig, settings).rubric), _judge
-    ),
+    "judge": _Stage(_check_judge, _judge),
     "report": _Stage(lambda _, settings: make(_ReportConfig, settings), _report),
 }
 
@@ -200,13 +214,17 @@ def _with_samples(step: Step) -> Step:
 
 
 def _judge_calls(panel: Panel, steps: Sequence[Step]) -> list[Need]:
-    needs, caches, runs = [], 1, 0
+    needs, caches, runs, latents = [], 1, 0, WIDEST
     for step in steps:
         with _naming(step):
             if step.stage == "cache":
                 caches, runs = len(cache.configs(step.settings)), 0
             elif step.stage == "train":
-                runs += caches * len(train.combinations(step.settings))
+                runs += caches * len(cells := train.combinations(step.settings))
+                latents = max(values.get("d_sae") or WIDEST for _, values in cells)
+            elif step.stage == "judge" and explains(step.settings):
+                count = runs or len(panel.store.work("kind = 'run'"))
+                needs.append(explain_calls(step.settings, count, latents))
             elif step.stage == "steer":
                 name, names, rest = _parts(step.settings, "study")
                 count = len(names) or runs or len(panel.store.work("kind = 'run'"))

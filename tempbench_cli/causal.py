@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from tempbench_cli import options
+from tempbench_cli import features, options
 from tempbench_cli.options import ask, open_store, settings
 from tempbench_cli.render import conclude, say, show
 
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 def judge(
     context: typer.Context,
     rubric: Annotated[
-        str, Argument(help="backtracking, coherence, sentences, alignment, or a YAML file.")
+        str,
+        Argument(help="backtracking, coherence, sentences, alignment, explain, or a YAML file."),
     ],
     data: options.Data = None,
     judge: options.Judge = None,
@@ -56,6 +57,9 @@ def judge(
         max_cost=max_cost,
         yes=yes or None,
     )
+    if rubric == "explain" and "data" not in values:
+        features.explain(context, store, values)
+        return
     judging, rest = stages.judge.split_settings(values, stages.judge.GradeConfig)
     show(stages.judge.judge(Panel(open_store(context, store), judging, ask), rest))
     say('Next: tempbench report --sql "FROM judge_calls"')

@@ -7,5 +7,6 @@ steps:
   - run: {recipe: paper-coupling, out: "${out}"}
   - run: {recipe: paper-probing, out: "${out}"}
   - run: {recipe: paper-preference, out: "${out}"}
+  - run: {recipe: paper-autointerp, out: "${out}"}
   - run: {recipe: paper-backtracking, out: "${out}"}
   - run: {recipe: paper-misalignment, out: "${out}", questions: "${questions}"}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from stages.autointerp.survey import Features
 from stages.eval.core import Core
 from stages.eval.detection import Backtracking, Misalignment
 from stages.eval.preference import Preference
@@ -25,6 +26,7 @@ SUITES: dict[str, type[Suite[Any]]] = {
     "preference": Preference,
     "backtracking": Backtracking,
     "misalignment": Misalignment,
+    "features": Features,
 }
 
 

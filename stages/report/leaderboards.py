@@ -45,6 +45,16 @@ BOARDS = {
         lower_is_better=True,
         note="fvu_inliers leaves out the windows with an outlier token, which can dominate fvu.",
     ),
+    "features": Board(
+        [
+            Column(metric)
+            for metric in (
+                *("span", "survival", "firing", "silhouette", "cohesion", "temporal_fraction"),
+                *("clusters", "noise_fraction", "explained", "unexplained"),
+            )
+        ],
+        note="These describe a dictionary; more is not better. Means are over firing features.",
+    ),
     "denoising": Board(
         [Column(metric) for metric in ("r2_global", "r2_local", "r_global", "r_local", "auc")],
         note="`emissions` is the ceiling for any per-token code, and `bayes` for any code at all.",
