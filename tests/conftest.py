@@ -2,18 +2,12 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
+import processes
 import pytest
 import tiny
 
 from tempbench_cli.app import main
-
-
-class Finished(NamedTuple):
-    code: int
-    out: str
-    err: str
 
 
 class Cli:
@@ -26,7 +20,7 @@ class Cli:
         self._capsys.readouterr()
         with pytest.raises(SystemExit) as end:
             main(["--store", str(self.store), *map(str, arguments)])
-        return Finished(end.value.code or 0, *self._capsys.readouterr())
+        return processes.Finished(end.value.code or 0, *self._capsys.readouterr())
 
     def __call__(self, *arguments):
         result = self.attempt(*arguments)
@@ -57,8 +51,13 @@ class Cli:
         [row] = self.sql(f"SELECT path FROM {view} WHERE {view[:-1]} = '{name}'")
         return self.store / row["path"]
 
+    def start(self, *arguments, before=None):
+        """The same call in a process of its own, which first calls `before`."""
+        words = ["--store", str(self.store), *map(str, arguments)]
+        return processes.Process(processes.command, words, before)
+
     def command(self, *arguments):
-        """The same call, for a process of its own."""
+        """The same call, for a new interpreter."""
         start = [sys.executable, "-m", "tempbench_cli", "--store", str(self.store)]
         return [*start, *map(str, arguments)]
 

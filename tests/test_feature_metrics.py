@@ -127,7 +127,10 @@ def test_temporal_words_match_at_the_start_of_a_word():
     ("reply", "expected"),
     [
         ("[EXPLANATION]: Dates.\n[SAFETY]: NONE", ("Dates.", "NONE")),
-        ("Sure! [EXPLANATION]: Road safety: signs. [SAFETY]: bias", ("Road safety: signs.", "BIAS")),
+        (
+            "Sure! [EXPLANATION]: Road safety: signs. [SAFETY]: bias",
+            ("Road safety: signs.", "BIAS"),
+        ),
         ("**Explanation:** Threats\n**Safety:** HARMFUL_CONTENT", ("Threats", "HARMFUL_CONTENT")),
         ("[EXPLANATION]: Dates\n[SAFETY]: BIAS | NONE", ("Dates", None)),
         ("x" * 300, ("x" * 240, None)),

@@ -127,7 +127,9 @@ def test_top_windows_are_the_text_that_the_feature_fired_on(full, made, models):
         assert w["activation"] == pytest.approx(z.item(), abs=0.02)
         parts = ids[max(0, start - 10) : start], ids[start : start + 3], ids[start + 3 : start + 13]
         if w["sequence"] >= 4:  # the first texts split a character between tokens
-            assert [w[n] or "" for n in ("before", "focus", "after")] == [*map(tokenizer.decode, parts)]
+            assert [w[n] or "" for n in ("before", "focus", "after")] == [
+                *map(tokenizer.decode, parts)
+            ]
     rates = [r["rate"] for r in full.sql(f"FROM features WHERE run = '{TXC}' ORDER BY feature")]
     assert rates == pytest.approx((torch.cat(codes) > 0).float().mean(0).tolist(), abs=0.003)
 
@@ -150,7 +152,14 @@ def test_explanations_are_scored_and_never_paid_for_twice(full):
     assert scores["temporal_fraction"] == np.mean(["next to" in text for text in texts]) > 0
     assert (scores["explained"], scores["clusters"], scores["cohesion"]) == (len(texts), 2, 1)
     with loopback.serving(by_rule) as server:
-        assert f"label {HOSTILE}" in full(*EXPLAIN, "--set", f"runs={full.sql('FROM runs WHERE window_size = 3')[0]['run_id']}").out
+        assert (
+            f"label {HOSTILE}"
+            in full(
+                *EXPLAIN,
+                "--set",
+                f"runs={full.sql('FROM runs WHERE window_size = 3')[0]['run_id']}",
+            ).out
+        )
     assert not server.requests
     assert len(full.sql(sql)) == len(scores)
 
@@ -202,7 +211,12 @@ def test_every_link_leads_to_a_file_and_every_query_gives_its_csv(site, full):
     assert all((site / link).is_file() for link in links)
     assert all("<script>hacked" not in text for text in pages.values())
     for name in ("figure-1c", "figure-16", "figure-17", "span-survival", "training-curves"):
-        assert {link[-3:] for link in links if link.startswith(name)} >= {"png", "svg", "pdf", "csv"}
+        assert {link[-3:] for link in links if link.startswith(name)} >= {
+            "png",
+            "svg",
+            "pdf",
+            "csv",
+        }
     for path in site.glob("*.svg"):
         ET.parse(path)
     for path in [*site.glob("core-*.sql"), site / "table-1.sql", site / "figure-16.sql"]:
@@ -251,7 +265,9 @@ def test_the_feature_browser_searches_sorts_and_shows_text_as_text(site, page, f
     birds = "SELECT DISTINCT feature FROM feature_windows WHERE run = 'sae' AND focus LIKE '%bird%'"
     assert set(listed()) == set(queried(birds)) != set()
     page.locator("#rows button").last.click()
-    windows = full.sql(f"FROM feature_windows WHERE run = 'sae' AND feature = {listed()[-1]} ORDER BY rank")
+    windows = full.sql(
+        f"FROM feature_windows WHERE run = 'sae' AND feature = {listed()[-1]} ORDER BY rank"
+    )
     marks = page.locator("#detail mark").all_text_contents()
     assert marks == [w["focus"].replace("\n", "↵") for w in windows]
     expect(page.locator("#detail")).to_contain_text("No explanation yet")
@@ -260,7 +276,9 @@ def test_the_feature_browser_searches_sorts_and_shows_text_as_text(site, page, f
 def test_generations_stand_side_by_side_and_runs_show_their_config(site, page, full):
     page.goto((site / "generations.html").as_uri())
     expect(page.locator(".prompt")).to_contain_text(HOSTILE)
-    texts = [r["text"] for r in full.sql("FROM generations WHERE control IS NULL ORDER BY magnitude")]
+    texts = [
+        r["text"] for r in full.sql("FROM generations WHERE control IS NULL ORDER BY magnitude")
+    ]
     assert page.locator(".pair pre").all_text_contents() == texts
     assert texts[0] != texts[1]
     verdicts = [f"alignment: align {max(0, 90 - 10 * t.count('cat'))}, coh 90" for t in texts]
