@@ -7,7 +7,7 @@ from dense import Dense
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries import FAMILIES, build
 from tempbench.sparse import Codes, ops, selection
-from tempbench.sparse.kernels import Block, plain_pytorch
+from tempbench.sparse.kernels import PLAIN, Block, using
 from tempbench.training.optimiser import FusedAdam
 
 ROWS = 12
@@ -70,7 +70,7 @@ def test_steps_match_the_dense_oracle(case, plain):
         batch = batch_for(ours.config, step)
         expected = oracle.loss(batch, seeded(step))
         expected.backward()
-        with plain_pytorch(plain):
+        with using(PLAIN if plain else None):
             loss = ours.loss(batch, seeded(step)).total
             loss.backward()
             assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
@@ -100,7 +100,7 @@ def test_contrastive_loss_holds_for_logits_that_would_overflow():
 def test_loss_scaling_changes_nothing_and_skips_an_overflow(plain):
     (scaled, _), (unscaled, _) = pair("txc-base"), pair("txc-base")
     batch = batch_for(scaled.config, 0)
-    with plain_pytorch(plain):
+    with using(PLAIN if plain else None):
         optimiser = FusedAdam(scaled, scaled.constraints(), scale_loss=True)
         scaled.W_dec.grad[3, 3] = torch.inf
         assert not optimiser.step(1e-2).isfinite()

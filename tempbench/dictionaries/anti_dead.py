@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from tempbench.sparse import Codes, ops
+from tempbench.sparse import Codes, ops, selection
+
+LOOK_AHEAD = 100
 
 
 class DeadLatents(nn.Module):
@@ -15,10 +17,18 @@ class DeadLatents(nn.Module):
         super().__init__()
         self.threshold = threshold
         self.register_buffer("since_fired", torch.zeros(n_latents, dtype=torch.long))
+        self._at_risk, self._good_for = torch.empty(0, dtype=torch.long), 0
 
     def at_risk(self, tokens: int) -> Tensor:
-        """The latents that will be dead unless they fire in the next `tokens` tokens."""
-        return (self.since_fired + tokens >= self.threshold).nonzero()[:, 0]
+        """Every latent that will be dead unless it fires in the step's `tokens` tokens.
+
+        Listing them makes the host wait for a GPU, so there a wider list serves many steps.
+        """
+        if self._good_for < tokens:
+            self._good_for = tokens * (1 if self.since_fired.is_cpu else LOOK_AHEAD)
+            self._at_risk = (self.since_fired + self._good_for >= self.threshold).nonzero()[:, 0]
+        self._good_for -= tokens
+        return self._at_risk
 
     def observe(self, codes: Codes, tokens: int) -> None:
         self.since_fired.add_(tokens).masked_fill_(codes.fired(), 0)
@@ -32,11 +42,10 @@ def aux_reconstruction(pre: Tensor, latents: Tensor, W_dec: Tensor, aux_k: int) 
 
     Most of these few latents are active in every row, so dense products beat sparse ones.
     """
-    values = pre.relu()
+    kept = pre.detach()
     if len(latents) > aux_k:
-        kept = values.detach().topk(aux_k, sorted=False).indices
-        values = values * torch.zeros_like(values).scatter_(1, kept, 1)
-    return (values @ ops.atoms(W_dec, latents)).to(W_dec.dtype)
+        kept = selection.top_k(kept, aux_k).to_dense()
+    return ops.decode_few(pre * (kept > 0), W_dec, latents)
 
 
 def aux_loss(residual: Tensor, estimate: Tensor) -> Tensor:

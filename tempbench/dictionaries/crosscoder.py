@@ -51,7 +51,7 @@ class CrosscoderConfig(DictionaryConfig):
 class Encoded(NamedTuple):
     codes: Codes
     dead_estimate: Tensor | None
-    """The dead latents' decoding (rows, slots, d_in), if there are any and AuxK is on."""
+    """The dead latents' decoding (rows, slots, d_in), if any may be dead and AuxK is on."""
 
 
 class Crosscoder(Dictionary):
@@ -136,8 +136,9 @@ class Crosscoder(Dictionary):
         if c.selection == "batch-topk":
             self._track_threshold(codes.values.detach())
         self.steps += 1
-        if at_risk is None or not (dead := self.dead.mask()[at_risk]).any():
+        if at_risk is None or not len(at_risk):
             return Encoded(codes, None)
+        dead = self.dead.mask()[at_risk]
         estimate = anti_dead.aux_reconstruction(pre * dead, at_risk, self.W_dec, c.aux_budget)
         return Encoded(codes, estimate.view(-1, c.slots, c.d_in))
 
@@ -154,7 +155,8 @@ class Crosscoder(Dictionary):
     def _aux(self, x: Tensor, x_hat: Tensor, dead_estimate: Tensor | None) -> Tensor | float:
         if dead_estimate is None:
             return 0.0
-        return self.config.aux_weight * anti_dead.aux_loss(x - x_hat.detach(), dead_estimate)
+        loss = anti_dead.aux_loss(x - x_hat.detach(), dead_estimate)
+        return self.config.aux_weight * loss * self.dead.mask().any()
 
     def loss(self, batch: Batch, generator: Generator) -> Loss:
         c = self.config

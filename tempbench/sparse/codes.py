@@ -64,8 +64,9 @@ class Codes:
         return Codes(part.rows - start, part.indices, part.values, (stop - start, self.n_latents))
 
     def first_latents(self, count: int) -> Codes:
-        part = self.where(self.indices < count)
-        return Codes(part.rows, part.indices, part.values, (*self.shape[:-1], count))
+        """The other entries become zeros: counting them would make the host wait for a GPU."""
+        values = self.values * (self.indices < count)
+        return Codes(self.rows, self.indices % count, values, (*self.shape[:-1], count))
 
     def fired(self) -> Tensor:
         """(latents,): whether each latent is active in any row."""

@@ -1,10 +1,14 @@
-"""The five heavy steps of training, in plain PyTorch.
+"""The heavy steps of training, in plain PyTorch.
 
-These run on any device and define the results. `numba_kernels` overrides them on a CPU.
+These run on any device and define the results. `numba_kernels` overrides them on a CPU, and
+`triton_kernels` on a GPU.
 """
 
 from __future__ import annotations
 
+import math
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -29,6 +33,8 @@ class Block(NamedTuple):
 class Parameter(NamedTuple):
     """A matrix under Adam, with its constraints."""
 
+    source: Tensor
+    """The module's own tensor, of which `weight` is a view."""
     weight: Tensor
     grad: Tensor
     mean: Tensor
@@ -42,13 +48,36 @@ class Parameter(NamedTuple):
 class Kernels:
     """Sparse products are dense products here, which suits tensor cores."""
 
+    def operand(self, weight: Tensor) -> Tensor:
+        """The weight as products should read it."""
+        return weight
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return torch.nn.functional.linear(x, weight, bias)
+        """x · weightᵀ + bias. The next call may overwrite the result."""
+        return torch.nn.functional.linear(x, self.operand(weight), bias)
+
+    def largest(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The values after ReLU and the places of each row's k largest entries, unordered.
+
+        They lie in the k groups with the largest maxima, which rules out most of a long row.
+        """
+        rows, length = scores.shape
+        size = math.gcd(length, 1 << (length // k).bit_length() // 2)
+        if size < 4:
+            values, indices = scores.topk(k, sorted=False)
+            return values.relu(), indices
+        grouped = scores.view(rows, size, length // size)
+        groups = grouped.amax(1).topk(k, sorted=False).indices
+        candidates = grouped.gather(2, groups[:, None].expand(-1, size, -1))
+        values, places = candidates.flatten(1).topk(k, sorted=False)
+        return values.relu(), places // k * (length // size) + groups.gather(1, places % k)
 
     def combine(self, codes: Codes, weight: Tensor, block: Block) -> Tensor:
         """codes · weight, within the block: (rows, columns)."""
-        dense = codes.to_dense()[:, block.atoms]
-        return (dense @ weight[block.atoms, block.columns]).to(weight.dtype)
+        return (codes.to_dense()[:, block.atoms] @ self.operand(weight)[block]).to(weight.dtype)
 
     def spread(
         self, codes: Codes, signal: Tensor, grad: Tensor, block: Block, weight: Tensor | None
@@ -58,10 +87,10 @@ class Kernels:
         Given `weight`, return the product of each entry's atom with its row of `signal`.
         """
         dense = codes.to_dense()
-        grad[block.atoms, block.columns] += dense[:, block.atoms].T @ signal
+        grad[block].add_(dense[:, block.atoms].T @ signal)
         if weight is None:
             return None
-        dense.zero_()[:, block.atoms] = signal @ weight[block.atoms, block.columns].T
+        dense.zero_()[:, block.atoms] = signal @ self.operand(weight)[block].T
         return dense.take(codes.rows * codes.n_latents + codes.indices) * (codes.values != 0)
 
     def measure(self, p: Parameter, unscale: Tensor) -> Tensor:
@@ -87,15 +116,15 @@ class Kernels:
         p.grad.zero_()
 
 
-_PLAIN = Kernels()
-_forced = False
+PLAIN = Kernels()
+_forced: Kernels | None = None
 
 
 @contextmanager
-def plain_pytorch(wanted: bool = True) -> Iterator[None]:
-    """Use no compiled kernel inside this block."""
+def using(kernels: Kernels | None) -> Iterator[None]:
+    """Use these kernels inside this block, whatever the device. None leaves the choice."""
     global _forced
-    before, _forced = _forced, wanted
+    before, _forced = _forced, kernels or _forced
     try:
         yield
     finally:
@@ -103,13 +132,19 @@ def plain_pytorch(wanted: bool = True) -> Iterator[None]:
 
 
 @cache
-def _cpu() -> Kernels:
-    if find_spec("numba") is None:
-        return _PLAIN
-    from tempbench.sparse.numba_kernels import NumbaKernels
+def _quickest(device: str) -> Kernels:
+    if device == "cpu" and find_spec("numba"):
+        from tempbench.sparse.numba_kernels import NumbaKernels
 
-    return NumbaKernels()
+        return NumbaKernels()
+    # Triton builds its launcher with a C compiler, which not every machine has.
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if device == "cuda" and find_spec("triton") and compiler:
+        from tempbench.sparse.triton_kernels import TritonKernels
+
+        return TritonKernels()
+    return PLAIN
 
 
-def kernels_for(weight: Tensor) -> Kernels:
-    return _cpu() if weight.is_cpu and weight.dtype == torch.float32 and not _forced else _PLAIN
+def kernels_for(tensor: Tensor) -> Kernels:
+    return _forced or (_quickest(tensor.device.type) if tensor.dtype == torch.float32 else PLAIN)

@@ -5,36 +5,30 @@ tile of columns at a time, so the rows that they revisit stay in the L2 cache. T
 depend on the number of threads, and so neither does any sum.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar, cast
+import threading
+from typing import cast
 
 import numba
 import numpy as np
 import torch
 from numba import prange
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tempbench.sparse.codes import Codes
 from tempbench.sparse.kernels import BETA1, BETA2, EPS, Block, Kernels, Parameter
+from tempbench.sparse.numba_selection import Array, compiled, top_k
 
-Array = NDArray[Any]
 ByAtom = tuple[Array, Array, Array, Array]
-F = TypeVar("F", bound=Callable[..., Any])
 f32 = np.float32
 
 TILE = 256
 LARGE_FLOATS = 1 << 22
+"""Fresh arrays above this size cost page faults at every step."""
+LARGE_PRODUCT = 1 << 24
+"""Multiplications from which oneDNN repays its overhead."""
 
 
-def _compiled(parallel: bool) -> Callable[[F], F]:
-    # Sums may be reordered, which vectorises them, but NaN and infinity keep their meaning.
-    options = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "cache": True}
-    return cast(Callable[[F], F], numba.njit(parallel=parallel, **options))
-
-
-@_compiled(parallel=False)
+@compiled(parallel=False)
 def _by_atom(rows: Array, indices: Array, values: Array, first: int, last: int) -> ByAtom:
     """Sort the non-zero entries by atom, padding each atom's with zeros to a multiple of four.
 
@@ -55,7 +49,7 @@ def _by_atom(rows: Array, indices: Array, values: Array, first: int, last: int) 
     return starts, order, sorted_rows, sorted_values
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def _combine(
     starts: Array, rows: Array, values: Array, weight: Array, left: int, out: Array
 ) -> None:
@@ -76,7 +70,7 @@ def _combine(
                 target[c] = sums[i, c]
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def _spread(
     starts: Array,
     rows: Array,
@@ -117,7 +111,7 @@ def _spread(
                     dots[t, e], dots[t, e + 1], dots[t, e + 2], dots[t, e + 3] = d0, d1, d2, d3
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def _measure(weight: Array, grad: Array, project: bool, unscale: np.float32, out: Array) -> None:
     for j in prange(len(grad)):
         w, g = weight[j], grad[j]
@@ -130,7 +124,7 @@ def _measure(weight: Array, grad: Array, project: bool, unscale: np.float32, out
         out[0, j], out[1, j] = square, along
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def _update(
     weight: Array,
     grad: Array,
@@ -178,33 +172,44 @@ def _sorted(codes: Codes, block: Block) -> ByAtom:
     return _by_atom(*arrays, first, last)
 
 
-class NumbaKernels(Kernels):
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """oneDNN's product: torch's default, MKL, is a third slower on AMD processors."""
+    suits = torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+    if not suits or len(x) * weight.numel() < LARGE_PRODUCT:
+        return torch.nn.functional.linear(x, weight, bias)
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
+
+
+class NumbaKernels(Kernels, threading.local):
     def __init__(self) -> None:
-        # Starting numba's threads resets the OpenMP thread count that it shares with torch.
-        threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(threads)
+        self._scratch, self._threads = torch.empty(0, dtype=torch.float32, device="cpu"), 0
+        self._follow_torch()
+
+    def _follow_torch(self) -> None:
+        if (threads := torch.get_num_threads()) != self._threads:
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            # Starting numba's threads resets the OpenMP thread count that it shares with torch.
+            torch.set_num_threads(threads)
+            self._threads = threads
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        return _linear(a, b.T)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """oneDNN's product: torch's default, MKL, is a third slower on AMD processors."""
-        if not torch.backends.mkldnn.is_available() or torch.is_autocast_enabled("cpu"):
-            return super().linear(x, weight, bias)
-        product = partial(
-            torch.ops.mkldnn._linear_pointwise,
-            W=weight,
-            B=bias,
-            attr="none",
-            scalars=[],
-            algorithm="",
-        )
+        self._follow_torch()
         size = max(256, LARGE_FLOATS // len(weight))
         if len(x) <= size:
-            return cast(Tensor, product(x))
-        # NumPy asks for huge pages, so a large result costs few page faults.
-        out = torch.from_numpy(np.empty((len(x), len(weight)), f32))
+            return _linear(x, weight, bias)
+        with torch.inference_mode(False):
+            out = self._scratch.resize_(len(x), len(weight))
         for part, target in zip(x.split(size), out.split(size), strict=True):
-            target.copy_(product(part))
+            target.copy_(_linear(part, weight, bias))
         return out
+
+    def largest(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, indices = np.zeros((len(scores), k), f32), np.zeros((len(scores), k), np.int64)
+        top_k(_array(scores).view(np.int32), indices, values.view(np.int32))
+        return torch.from_numpy(values), torch.from_numpy(indices)
 
     def combine(self, codes: Codes, weight: Tensor, block: Block) -> Tensor:
         if _crowded(codes, weight):

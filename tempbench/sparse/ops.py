@@ -48,7 +48,8 @@ class _Encode(_Op):
         codes = select(pre)
         values = codes.values.to(weight.dtype)
         ctx.save_for_backward(x, weight, codes.rows, codes.indices, values, watch)
-        return values, pre.index_select(1, watch).to(weight.dtype), codes.rows, codes.indices
+        watched = pre.gather(1, watch.expand(len(x), -1)).to(weight.dtype)
+        return values, watched, codes.rows, codes.indices
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -61,9 +62,10 @@ class _Encode(_Op):
             ctx.kernels.spread(d_pre, x, d_weight, WHOLE, None)
             d_x = ctx.kernels.combine(d_pre, weight, WHOLE) if ctx.needs_input_grad[0] else None
             if len(watch):
-                d_weight.index_add_(0, watch, (d_watched.T @ x).to(weight.dtype))
+                d_weight.index_add_(0, watch, ctx.kernels.product(d_watched.T, x).to(weight.dtype))
                 d_bias.index_add_(0, watch, d_watched.sum(0))
-                d_x = None if d_x is None else d_x + d_watched @ weight[watch]
+                if d_x is not None:
+                    d_x += ctx.kernels.product(d_watched, weight.index_select(0, watch))
         return d_x, None if weight.is_leaf else d_weight, d_bias, None, None
 
 
@@ -84,17 +86,22 @@ class _Decode(_Op):
         return d_values, None if weight.is_leaf else d_weight, None, None
 
 
-class _Atoms(_Op):
+class _DecodeFew(_Op):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, indices: Tensor) -> Tensor:
-        ctx.save_for_backward(weight, indices)
-        return weight.index_select(0, indices)
+    def forward(ctx: Any, values: Tensor, weight: Tensor, latents: Tensor) -> Tensor:
+        ctx.kernels, ctx.autocast = kernels_for(weight), _same_autocast(weight)
+        atoms = weight.index_select(0, latents)
+        ctx.save_for_backward(values, weight, latents, atoms)
+        return kernels_for(weight).product(values, atoms).to(weight.dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        weight, indices = ctx.saved_tensors
-        d_weight = _gradient(weight).index_add_(0, indices, grads[0])
-        return None if weight.is_leaf else d_weight, None
+        values, weight, latents, atoms = ctx.saved_tensors
+        with ctx.autocast:
+            d_values = ctx.kernels.product(grads[0], atoms.T).to(weight.dtype)
+            d_atoms = ctx.kernels.product(values.T, grads[0]).to(weight.dtype)
+        d_weight = _gradient(weight).index_add_(0, latents, d_atoms)
+        return d_values, None if weight.is_leaf else d_weight, None
 
 
 class _WithGradient(_Op):
@@ -135,7 +142,7 @@ def decode(codes: Codes, weight: Tensor, block: Block = WHOLE) -> Tensor:
     return result
 
 
-def atoms(weight: Tensor, indices: Tensor) -> Tensor:
-    """`weight[indices]`, with a gradient that goes straight to those rows."""
-    result: Tensor = _Atoms.apply(weight, indices)
+def decode_few(values: Tensor, weight: Tensor, latents: Tensor) -> Tensor:
+    """values (rows, few) · weight[latents], with a gradient that goes straight to those rows."""
+    result: Tensor = _DecodeFew.apply(values, weight, latents)
     return result

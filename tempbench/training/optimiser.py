@@ -30,7 +30,7 @@ class FusedAdam:
                 moments = torch.zeros_like(weight), torch.zeros_like(weight)
                 limits = constraints.get(p, False), p in constraints
                 self._parameters[name] = Parameter(
-                    weight, p.grad.view_as(weight), *moments, *limits
+                    p, weight, p.grad.view_as(weight), *moments, *limits
                 )
         self.scale = weight.new_tensor(FIRST_SCALE if scale_loss else 1.0)
         self._updates = weight.new_zeros((), dtype=torch.long)

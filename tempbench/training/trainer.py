@@ -14,7 +14,7 @@ from tempbench.devices import DTYPES, Precision, resolve_precision
 from tempbench.dictionaries import Dictionary, DictionaryConfig, build
 from tempbench.errors import require, require_positive
 from tempbench.files import read_tensors, write_tensors
-from tempbench.sparse.kernels import plain_pytorch
+from tempbench.sparse.kernels import PLAIN, using
 from tempbench.training.optimiser import FusedAdam
 
 SMOKE_STEPS = 1000
@@ -93,7 +93,7 @@ class Trainer:
 
         batch = draw(c.batch_size)
         generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
-        with plain_pytorch(c.kernels == "torch"):
+        with using(PLAIN if c.kernels == "torch" else None):
             with torch.autocast(self.device.type, DTYPES[self.precision], self.precision != "fp32"):
                 loss = self.dictionary.loss(batch, generator)
             loss.total.backward(self.optimiser.scale.clone())
