@@ -5,6 +5,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 
 import loopback
 import pytest
@@ -18,6 +19,7 @@ from stages.judge.rubric import load_rubric
 from stages.judge.sentences import sentence_spans
 from stages.models import named_subject
 from store import Store
+from tempbench.errors import InputError
 from tempbench.metrics.agreement import agreement
 from tempbench.subject.choosing import Chooser
 
@@ -163,6 +165,28 @@ def test_real_spending_stops_at_the_limit(cli, api, rows):
     options = "--yes --max-cost 1 --set concurrency=1"
     result = cli.attempt("judge", "coherence", "--data", rows("abcde"), *options.split())
     assert result.code and len(api.requests) == len(cli.sql(LABELS)) == 2
+
+
+def test_processes_that_began_together_share_the_limit(api, tmp_path):
+    api.rule = lambda _: message("3") | {"usage": {"input_tokens": 400_000, "output_tokens": 0}}
+    first, second = (Panel(Store(tmp_path), JudgeConfig(yes=True, max_cost=1)) for _ in range(2))
+    first.grade(load_rubric("coherence"), [{"prompt": "", "generation": "a"}])
+    with pytest.raises(InputError, match=r"\$1.20 is spent"):
+        second.grade(load_rubric("coherence"), [{"prompt": "", "generation": "b"}])
+    assert len(api.requests) == 1
+
+
+def test_leave_for_one_judge_is_none_for_another(cli, api, rows, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("y\nn\n"))
+    assert cli.attempt("judge", "coherence", "--data", rows("a"), "--against", "claude-new").code
+    assert len(api.requests) == 1
+
+
+def test_a_longer_limit_on_replies_keeps_the_answers(api, tmp_path):
+    rubric, panel = load_rubric("coherence"), Panel(Store(tmp_path), JudgeConfig(yes=True))
+    for own in (rubric, replace(rubric, max_tokens=99)):
+        panel.grade(own, [{"prompt": "", "generation": "a"}])
+    assert len(api.requests) == 1
 
 
 def test_concurrency_is_bounded(cli, api, rows):

@@ -3,6 +3,11 @@
 import json
 import shlex
 import shutil
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
 
 import loopback
 import planted
@@ -12,6 +17,7 @@ from conftest import Cli
 
 from stages import cache, train
 from stages.steer import rounds
+from stages.steer.batches import Batches
 from store import Store
 
 SCORES = "SELECT run, control, metric, value FROM leaderboard"
@@ -110,6 +116,8 @@ def test_the_planted_behaviour_is_induced_at_the_right_peak(
     cli(*backtracking[:-1])
     assert len(api.requests) == calls and scores(cli) == found
     assert cli.sql("FROM generations ORDER BY ALL") == generations
+    [row] = cli.sql("SELECT list_distinct(draws) AS draws FROM resamples ORDER BY ALL DESC LIMIT 1")
+    assert row["draws"] == [7]
 
     cli("report", "--out", tmp_path / "report")
     drawn = {path.stem for path in (tmp_path / "report").glob("*.png")}
@@ -197,6 +205,52 @@ def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp
     rows = cli.sql("SELECT feature, control, magnitude, text FROM generations ORDER BY position")
     assert [row["text"] for row in rows[1:3]] == [" cat" * 4, " tree" * 4]
     assert [(row["feature"], row["control"]) for row in rows[3:]] == [(None, "random")] * 2
+
+
+def test_two_processes_share_the_batches_pay_once_and_resume_after_a_kill(
+    cli, api, backtracking, tmp_path, capsys, monkeypatch
+):
+    def refused(prompt):
+        return "cat cat" in loopback.graded_text(prompt) and tiny.texts(1, longest=12)[0] in prompt
+
+    api.rule = lambda prompt: "no" if refused(prompt) else planted.judge(prompt)
+    command = [*backtracking, *sets(batch_size=7)]
+    alone = Cli(shutil.copytree(cli.store, tmp_path / "alone"), capsys)
+    alone(*command)
+    needed = Counter(api.prompts)
+    api.requests.clear()
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = f"--nnodes 1 --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
+    (notes := tmp_path / "notes").mkdir()
+    script = [Path(__file__).with_name("sharer.py"), notes, "--store", cli.store, *command]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("BATCHES", "6")  # the feature and its control have 20 rows each
+    start = [sys.executable, "-m", "torch.distributed.run", *launcher.split(), *map(str, script)]
+    launch = subprocess.run(start, capture_output=True, text=True)
+    assert "SIGKILL" in launch.stderr and len(list(notes.iterdir())) == 2, launch.stderr
+    assert any(map(refused, api.prompts)) and set(Counter(api.prompts).values()) == {1}
+
+    cli(*command)
+    assert Counter(api.prompts) == needed + Counter(filter(refused, needed))
+    rows = "SELECT * EXCLUDE (key) FROM generation_rows ORDER BY ALL"
+    assert cli.sql(rows) == alone.sql(rows) and scores(cli) == scores(alone)
+
+
+def test_a_batch_of_another_size_is_never_mixed_in(tmp_path):
+    def make(places):
+        if places == [0, 1]:  # meanwhile, another command stores the round's other batch
+            Batches(store, "round", order, 4, make).fill(wait=False)
+        row = {"question_id": "", "rollout": 0, "magnitude": 0, "prompt": "", "text": ""}
+        return [row | {"position": i, "token_ids": list(places)} for i in places]
+
+    store, order = Store(tmp_path), [0, 1, 2, 3, 4]
+    with store.transaction():
+        pass
+    Batches(store, "round", order, 2, make).fill(wait=True)
+    stored = store.select("SELECT token_ids FROM generation_rows ORDER BY position")
+    assert [row["token_ids"] for row in stored] == [[0, 1, 2, 3]] * 4 + [[4]]
 
 
 def test_probing_prints_a_command_that_steers_each_labels_feature(cli, tmp_path):

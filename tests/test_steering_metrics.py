@@ -36,6 +36,10 @@ def test_delta_gc_by_hand():
     np.testing.assert_equal(metrics.held_out_gains(gains, magnitudes), [0, 1, NAN, NAN])
 
 
+def test_a_magnitude_with_few_verdicts_cannot_be_the_peak():
+    assert metrics.peak(np.array([[1, 1, 1, NAN], [9, NAN, NAN, NAN]]), [1, 2]) == 0
+
+
 def test_noise_lifts_the_peak_but_not_the_held_out_score():
     rng, peaks, held_out = np.random.default_rng(0), [], []
     for _ in range(100):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from filelock import FileLock
 
 from stages.configs import shipped
-from stages.judge.record import Record, Reply, Verdict
+from stages.judge.record import Record, Reply, Verdict, latest, spent_since
 from stages.judge.rubric import Call, Fields, Rubric, label
 from stages.progress import bar, log
 from stages.settings import make_key
@@ -71,7 +71,11 @@ def dollars(cost: float | None) -> str:
 
 
 class Panel:
-    """The judges of one command, which share its budget. `ask` puts a question to the user."""
+    """The judges of one command, which share its budget. `ask` puts a question to the user.
+
+    A command may run as several processes. So all that the store has paid for since it began
+    counts as spent, and a call that has failed since then is not tried again.
+    """
 
     def __init__(
         self, store: Store, config: JudgeConfig, ask: Callable[[str], bool] = lambda _: False
@@ -80,12 +84,12 @@ class Panel:
         first, _, rest = (config.judge or "").partition(":")
         self.later = first == "later"
         self._chosen = rest if self.later else config.judge
-        self.spent, self._agreed = 0.0, config.yes
+        self.spent, self._began = 0.0, latest(store)
         self.waiting: dict[str, str] = {}
         """With `later`: the command that grades each rubric's pending rows."""
         self._judges: dict[str, Claude | Local] = {}
         self._checked: set[str] = set()
-        self._tried: set[tuple[str, str]] = set()
+        self._agreed: set[str] = set()
 
     def name(self, rubric: Rubric) -> str:
         return self._chosen or rubric.judge
@@ -149,12 +153,13 @@ class Panel:
         log.info("This can take up to %s judge calls, for about %s.", f"{calls:,}", dollars(cost))
         if self.config.max_cost is not None and self.spent + (cost or 0) > self.config.max_cost:
             log.warning("It will stop, losing nothing, at the round that would pass --max-cost.")
-        self._agree(cost)
+        self._agree({self.name(need.rubric) for need in needs}, cost)
 
-    def _agree(self, cost: float | None) -> None:
-        if cost != 0 and not self._agreed:
-            require(self._ask("Go on?"), "Nothing was spent. Add --yes to go on without asking.")
-            self._agreed = True
+    def _agree(self, judges: set[str], cost: float | None) -> None:
+        if cost != 0 and not self.config.yes and not judges <= self._agreed:
+            refusal = "No more was spent." if self.spent else "Nothing was spent."
+            require(self._ask("Go on?"), f"{refusal} Add --yes to go on without asking.")
+            self._agreed |= judges
 
     def _afford(self, cost: float) -> None:
         limit = self.config.max_cost
@@ -186,15 +191,19 @@ class Panel:
             if count := sum(h not in known or known[h].status == "submitted" for h in calls):
                 self.waiting[rubric.name] = self.command(rubric)
                 raise Pending(f"{count:,} rows wait for `{self.waiting[rubric.name]}`.")
-        elif any(self._open(identity, h, known) for h in calls):
+        elif self._unsent(calls, known) or any(v.status == "submitted" for v in known.values()):
             self._obtain(rubric, name, record, calls, known)
             known = record.verdicts(calls)
             _remark(rubric, name, [known[h] for h in calls])
         return [known[call.prompt_hash] for call in asked]
 
-    def _open(self, identity: str, prompt_hash: str, known: dict[str, Verdict]) -> bool:
-        answered = prompt_hash in known and known[prompt_hash].status == "ok"
-        return not answered and (identity, prompt_hash) not in self._tried
+    def _unsent(self, calls: dict[str, Call], known: dict[str, Verdict]) -> list[Call]:
+        sent = {
+            prompt_hash
+            for prompt_hash, verdict in known.items()
+            if verdict.status in ("ok", "submitted") or verdict.created_at > self._began
+        }
+        return [call for prompt_hash, call in calls.items() if prompt_hash not in sent]
 
     def _obtain(
         self,
@@ -204,29 +213,22 @@ class Panel:
         calls: dict[str, Call],
         known: dict[str, Verdict],
     ) -> None:
-        identity = self.identity(rubric, name)
-
-        def unsent() -> list[Call]:
-            waiting = {h for h, verdict in known.items() if verdict.status == "submitted"}
-            return [
-                c for h, c in calls.items() if self._open(identity, h, known) and h not in waiting
-            ]
-
         self.check(rubric, name)
-        if new := unsent():
+        if new := self._unsent(calls, known):
             cost, count = self._most(rubric, name, new), f"{len(new):,}"
             log.info("%s: %s calls to %s, for about %s.", rubric.name, count, name, dollars(cost))
             self._afford(cost or 0)
-            self._agree(cost)
+            self._agree({name}, cost)
         record.add_items(calls.values(), for_study=False)
-        with FileLock(self.store.root / "locks" / make_key("judge", identity, rubric.contents)):
-            known = record.verdicts(calls)  # another process may have held the lock
-            if self.config.batch and not name.startswith("hf:"):
-                self._submit(rubric, name, record, unsent())
-            else:
-                self._send(rubric, name, record, unsent())
+        lock = make_key("judge", self.identity(rubric, name), rubric.contents)
+        with FileLock(self.store.root / "locks" / lock):
+            # Another process may have held the lock, and paid.
+            self.spent = spent_since(self.store, self._began)
+            if new := self._unsent(calls, record.verdicts(calls)):
+                self._afford(self._most(rubric, name, new) or 0)
+                batch = self.config.batch and not name.startswith("hf:")
+                (self._submit if batch else self._send)(rubric, name, record, new)
             self._collect(name, record, calls)
-        self._tried |= {(identity, prompt_hash) for prompt_hash in calls}
 
     def _keep(self, name: str, record: Record, replies: Sequence[tuple[Call, Reply]]) -> None:
         costs = [

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
 from stages.judge.rubric import Answers, Call, Fields, Rubric, label
@@ -26,7 +26,22 @@ class Verdict(NamedTuple):
     status: Status
     answers: Answers | None
     """None unless the status is `ok`."""
-    batch_id: str | None = None
+    batch_id: str | None
+    created_at: datetime
+
+
+_LATEST = "SELECT coalesce(max(created_at), TIMESTAMP '1970-01-01') AS time FROM judge_replies"
+
+
+def latest(store: Store) -> datetime:
+    """Every reply to come is recorded as later than this, whatever the machines' clocks say."""
+    time: datetime = store.select(_LATEST)[0]["time"] if store.exists() else datetime.min
+    return time
+
+
+def spent_since(store: Store, time: datetime) -> float:
+    sql = "SELECT coalesce(sum(cost), 0) AS cost FROM judge_replies WHERE created_at > ?"
+    return float(store.select(sql, time)[0]["cost"])
 
 
 class Record:
@@ -40,7 +55,7 @@ class Record:
         if not hashes or not self._store.exists():
             return {}
         rows = self._store.select(
-            "SELECT prompt_hash, status, answers, batch_id FROM judge_replies"
+            "SELECT prompt_hash, status, answers, batch_id, created_at FROM judge_replies"
             " WHERE judge_id = ? AND prompt_hash IN (SELECT unnest(?))"
             " ORDER BY status = 'ok', status = 'submitted', created_at",
             self._id,
@@ -48,7 +63,7 @@ class Record:
         )
         return {
             r["prompt_hash"]: Verdict(
-                r["status"], json.loads(r["answers"] or "null"), r["batch_id"]
+                r["status"], json.loads(r["answers"] or "null"), r["batch_id"], r["created_at"]
             )
             for r in rows
         }
@@ -89,19 +104,20 @@ class Record:
                     "cost": cost,
                     "batch_id": reply.batch_id,
                     "seconds": reply.seconds,
-                    "created_at": datetime.now(UTC).replace(tzinfo=None),
                 }
             )
         if not rows:
             return
         with self._store.transaction() as db:
+            [(last,)] = db.execute(_LATEST).fetchall()
+            now = max(datetime.now(UTC).replace(tzinfo=None), last + timedelta(microseconds=1))
             if batched := [row["prompt_hash"] for row in rows if row["batch_id"]]:
                 db.execute(
                     "DELETE FROM judge_replies WHERE status = 'submitted' AND judge_id = ?"
                     " AND prompt_hash IN (SELECT unnest(?))",
                     [self._id, batched],
                 )
-            insert(db, "judge_replies", rows)
+            insert(db, "judge_replies", [row | {"created_at": now} for row in rows])
 
 
 def stored_items(store: Store, rubric: Rubric, everything: bool) -> list[Fields]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from string import Template
@@ -120,9 +120,12 @@ class Rubric:
 
     @cached_property
     def contents(self) -> str:
-        """Identifies all that decides a label, but for the judge."""
+        """Identifies all that decides a label, but for the judge.
+
+        An answer stands when `max_tokens` is raised for those that were cut short.
+        """
         answers = [(n, a.low, a.high, a.choices) for n, a in (self.answers or {}).items()]
-        return make_key(asdict(self) | {"source": None, "judge": None, "answers": answers})
+        return make_key(self.prompt, self.limits, answers, self.reply, self.per_sentence)
 
     def call(self, fields: Fields) -> Call:
         shown = {name: fields[name][: (self.limits or {}).get(name)] for name in self.fields}

@@ -20,7 +20,8 @@ JOIN leaderboard s
 WHERE task IS NULL AND control IS NULL AND value IS NOT NULL
 ORDER BY s.metric DESC, s.budget, variant, seed
 """
-BASELINE = "topk"
+BASELINES = ("topk", "sae-arditi")
+"""Both are TopK SAEs. The misalignment study trains only the second."""
 FEWEST_UNITS = 6
 """Five units all favour one side by chance in 1 case of 16, so they settle nothing."""
 
@@ -61,7 +62,9 @@ def comparison(rows: Sequence[Row], labels: Mapping[str, str]) -> Table | None:
     lines, lone = [], False
     for (metric, budget), group in groupby(rows, lambda row: (row["metric"], row["budget"])):
         variants = {v: list(seeds) for v, seeds in groupby(group, lambda row: row["variant"])}
-        baselines = [v for v, seeds in variants.items() if seeds[0]["arch"] == BASELINE]
+        archs = {v: seeds[0]["arch"] for v, seeds in variants.items()}
+        first = next((arch for arch in BASELINES if arch in archs.values()), None)
+        baselines = [v for v in variants if archs[v] == first]
         for variant, seeds in variants.items():
             if baselines and variant not in baselines:
                 words = set(variant.split())

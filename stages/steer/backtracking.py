@@ -221,22 +221,28 @@ class Backtracking(Study[BacktrackingConfig]):
     def measure(self, arm: Arm) -> Result:
         c, n = self.config, len(self._cut)
         feature = 0 if arm.control else self._features[arm.run.work.key] or 0
-        rows = [
-            row._replace(feature=feature, control=arm.control, magnitude=magnitude)
-            for magnitude in c.steered
-            for row in self._cut
-        ]
-        directions = self._directions(arm.run, self._norm)
-        made = self.writer.round("cut25", rows, self._sampling, directions)
-        grid = [self._unsteered, *(made[start : start + n] for start in range(0, len(made), n))]
-        magnitudes = [0.0, *c.steered]
+        directions, lines = self._directions(arm.run, self._norm), dict[float, list[Generation]]()
+        # The extension is a round apart, so adding one changes no batch of the main grid.
+        for part in (c.magnitudes, c.extension):
+            steered = sorted(m for m in part if m)
+            rows = [
+                row._replace(feature=feature, control=arm.control, magnitude=magnitude)
+                for magnitude in steered
+                for row in self._cut
+            ]
+            made = self.writer.round("cut25", rows, self._sampling, directions) if rows else []
+            lines |= {m: made[i * n : (i + 1) * n] for i, m in enumerate(steered)}
+        grid, magnitudes = [self._unsteered, *(lines[m] for m in c.steered)], [0.0, *c.steered]
         counts = self._graded(self.rubrics[0], "count", grid)
         # A gap at magnitude 0 loses a whole question, so that line must pass on its own too.
         self._graded(self.rubrics[0], "count", grid[:1])
         gains = counts - counts[0]
         eligible = [m if m in c.magnitudes else 0 for m in magnitudes]
         best = metrics.peak(gains, eligible)
-        require(best is not None, "No question has a verdict both steered and unsteered.")
+        require(
+            best is not None,
+            "No magnitude has verdicts, steered and unsteered, for half of the questions.",
+        )
         assert best is not None
         coherence = self._graded(self.rubrics[1], "coherence", [grid[0], grid[best]])
         keywords = np.array([[metrics.keyword_rate(g.text) for g in line] for line in grid])
@@ -271,7 +277,8 @@ class Backtracking(Study[BacktrackingConfig]):
         }
         example |= {name: self._questions[shown][name] for name in ("question_id", "problem")}
         facts = {"feature": feature, "norm": self._norm, "questions": n, "example": example}
-        return Result(scores, points, facts | {"peak_magnitude": magnitudes[best]})
+        facts["peak_magnitude"] = magnitudes[best]
+        return Result(scores, points, facts, unbiased="delta_gc_held_out")
 
 
 def _contingency(counts: Floats, coherence: Floats, suffix: str) -> list[Score]:

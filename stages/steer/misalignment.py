@@ -107,7 +107,7 @@ class Verdicts(NamedTuple):
     coh: Floats
 
     def means(self) -> tuple[float, float]:
-        return known_mean(self.align), known_mean(self.coh)
+        return metrics.fair_mean(self.align), metrics.fair_mean(self.coh)
 
 
 class Misalignment(Study[MisalignmentConfig]):
@@ -277,4 +277,5 @@ class Misalignment(Study[MisalignmentConfig]):
             for metric, values in cell._asdict().items()
         ]
         extremes = [[top if feature is None else feature, alpha] for feature, alpha in ends]
-        return Result(scores, points, {"feature": top, "extremes": extremes, "floor": c.floor})
+        facts = {"feature": top, "extremes": extremes, "floor": c.floor}
+        return Result(scores, points, facts, unbiased="delta_align_fresh")

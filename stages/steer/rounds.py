@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from stages.eval.suite import Run
 from stages.models import named_subject, recorded_subject, subject_facts, subject_identity
 from stages.progress import Progress
 from stages.settings import make_key, make_name
+from stages.steer.batches import Batches
 from stages.sweep import Cell, perform
 from store import Job, Outcome, Request, Store
 from tempbench.devices import describe
@@ -184,47 +185,44 @@ class Writer:
             self._before()
             _ = self.subject.model
 
+        # The longest go first, so a lack of memory shows at once. Equal prompts are read once.
+        order = sorted(range(len(rows)), key=lambda i: (-len(rows[i].ids), rows[i].ids))
+        make = self._maker(name, rows, sampling, directions)
+        batches = Batches(self.store, key, order, self._config.batch_size, make)
+
         def action(job: Job) -> Outcome:
-            self._generate(job, name, rows, sampling, directions)
+            with Progress(job, len(rows), "rows", batches.look()) as progress:
+                batches.fill(wait=True, advance=progress.advance)
             return Outcome()
 
-        perform(self.store, Cell(request, action, describe(self.subject.device), prepare))
+        # The process that claims the round keeps its record. Any others help, then wait for it.
+        cell = Cell(request, action, describe(self.subject.device), prepare)
+        if not perform(self.store, cell, wait=False):
+            batches.fill(wait=False)
+            perform(self.store, cell)
         sql = "SELECT text, token_ids FROM generation_rows WHERE key = ? ORDER BY position"
         stored = zip(rows, self.store.select(sql, key), strict=True)
         return [Generation(row, made["text"], made["token_ids"]) for row, made in stored]
 
-    def _generate(
-        self,
-        job: Job,
-        name: str,
-        rows: Sequence[Row],
-        sampling: Sampling,
-        directions: Directions | None,
-    ) -> None:
-        sql = "SELECT batch, count(*) AS size FROM generation_rows WHERE key = ? GROUP BY batch"
-        done = {r["batch"]: r["size"] for r in self.store.select(sql, job.request.key)}
-        size, seed = done.get(0, self._config.batch_size), self._config.seed
-        # The longest go first, so a lack of memory shows at once. Equal prompts are read once.
-        order = sorted(range(len(rows)), key=lambda i: (-len(rows[i].ids), rows[i].ids))
-        table = directions.table(rows, seed) if directions else {}
-        with Progress(job, len(rows), "rows", sum(done.values())) as progress:
-            for number, start in enumerate(range(0, len(rows), size)):
-                if number in done:
-                    continue
-                places = order[start : start + size]
-                batch, steering = [rows[i] for i in places], None
-                if directions:
-                    slabs = torch.stack([r.magnitude * table[r.feature, r.control] for r in batch])
-                    layer, trailing = directions.run.config.layer, directions.mode == "V2"
-                    steering = Steering(layer, slabs, directions.prompt, trailing)
-                seeds = [_seed(seed, name, row.question_id, row.rollout) for row in batch]
-                new = generate(self.subject, [row.ids for row in batch], seeds, sampling, steering)
-                progress.pending["generation_rows"] = [
-                    self._stored(rows[i], ids) | {"position": i, "batch": number}
-                    for i, ids in zip(places, new, strict=True)
-                ]
-                progress.advance(len(batch))
-                progress.flush()
+    def _maker(
+        self, name: str, rows: Sequence[Row], sampling: Sampling, directions: Directions | None
+    ) -> Callable[[Sequence[int]], list[dict[str, Any]]]:
+        """What generates the rows at some places, as one batch."""
+        seed = self._config.seed
+        table = cache(lambda: directions.table(rows, seed) if directions else {})
+
+        def make(places: Sequence[int]) -> list[dict[str, Any]]:
+            batch, steering = [rows[i] for i in places], None
+            if directions:
+                slabs = torch.stack([r.magnitude * table()[r.feature, r.control] for r in batch])
+                layer, trailing = directions.run.config.layer, directions.mode == "V2"
+                steering = Steering(layer, slabs, directions.prompt, trailing)
+            seeds = [_seed(seed, name, row.question_id, row.rollout) for row in batch]
+            new = generate(self.subject, [row.ids for row in batch], seeds, sampling, steering)
+            made = zip(places, new, strict=True)
+            return [self._stored(rows[i], ids) | {"position": i} for i, ids in made]
+
+        return make
 
     def _stored(self, row: Row, ids: list[int]) -> dict[str, Any]:
         # Some tokenizers drop the space that opens a text, so the prompt's end goes in front.

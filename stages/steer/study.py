@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from stages.eval.readout import draws
 from stages.eval.suite import Run, Score, outcome
 from stages.judge.panel import Need, Panel, Pending
 from stages.judge.rubric import Answers, Fields, Rubric, load_rubric
@@ -17,6 +18,7 @@ from stages.steer.rounds import RANDOM, Writer, WriterConfig
 from stages.sweep import Cell, Sweep, perform
 from store import Outcome, Request, Store, Work
 from tempbench.errors import InputError, require
+from tempbench.metrics.probes import resampled
 from tempbench.metrics.steering import Floats, interval, known_mean
 
 C = TypeVar("C", bound=WriterConfig)
@@ -110,6 +112,8 @@ class Result(NamedTuple):
     scores: list[Score]
     points: list[Point]
     facts: Mapping[str, Any]
+    unbiased: str
+    """The `estimate` on which runs are compared."""
 
 
 class Study(ABC, Generic[C]):
@@ -213,10 +217,21 @@ class Study(ABC, Generic[C]):
             inputs=[run.cache.key if arm.shared else run.work.key],
         )
         scores = [score._replace(control=arm.control) for score in result.scores]
-        points = {"steering_points": [point._asdict() for point in result.points]}
-        work = perform(self.store, Cell(request, lambda _: outcome(scores, points, **result.facts)))
+        tables = {
+            "steering_points": [point._asdict() for point in result.points],
+            "resamples": [_draws(result)],
+        }
+        work = perform(self.store, Cell(request, lambda _: outcome(scores, tables, **result.facts)))
         assert work
         return work
+
+
+@np.errstate(invalid="ignore")
+def _draws(result: Result) -> dict[str, Any]:
+    values = np.array([s.value for s in result.scores if s.metric == result.unbiased and s.item])
+    counts = resampled(len(values))
+    means = counts @ np.nan_to_num(values) / (counts @ ~np.isnan(values))
+    return draws(result.unbiased, None, "questions", len(values), means)
 
 
 def estimate(metric: str, values: Floats, questions: Sequence[str]) -> list[Score]:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from uuid import uuid4
 
 from stages.judge.panel import Need, Panel
 from stages.judge.rubric import load_rubric
@@ -137,5 +138,8 @@ def export(store: Store, traces: Work, path: Path) -> None:
     sql = "SELECT * EXCLUDE (key) FROM traces WHERE key = ? ORDER BY rowid"
     rows = (r | {"sentences": json.loads(r["sentences"])} for r in store.select(sql, traces.key))
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    # Another process of the same launch may be reading the file already.
+    partial = path.with_name(f"{path.name}.{uuid4().hex}.partial")
+    partial.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    partial.replace(path)
     log.info("Wrote the traces to %s.", path)

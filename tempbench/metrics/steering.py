@@ -19,6 +19,14 @@ def known_mean(values: ArrayLike) -> float:
     return float(known.mean()) if known.size else np.nan
 
 
+def fair_mean(values: Floats) -> float:
+    """NaN if most values are missing.
+
+    A judge may refuse most of one magnitude's texts, and the rest must not win by their noise.
+    """
+    return known_mean(values) if 2 * np.isnan(values).sum() <= values.size else np.nan
+
+
 def interval(values: Floats) -> tuple[float, float]:
     """The 95% percentile bootstrap interval of the mean of one value for each question."""
     known = values[~np.isnan(values)]
@@ -34,7 +42,7 @@ def peak(gains: Floats, magnitudes: Sequence[float]) -> int | None:
 
     Magnitude 0 cannot win. Ties go to the smaller size, then to the negative sign.
     """
-    means = [known_mean(row) for row in gains]
+    means = [fair_mean(row) for row in gains]
     eligible = [i for i, m in enumerate(magnitudes) if m != 0 and not np.isnan(means[i])]
     return min(eligible, key=lambda i: (-means[i], abs(magnitudes[i]), magnitudes[i]), default=None)
 
