@@ -1,33 +1,29 @@
-"""`tempbench` as one of two launched processes: python sharer.py FOLDER ARGUMENTS...
-
-Each notes its batches in FOLDER. Neither ends its first steered batch before the other has begun
-one, and whoever begins the last of $BATCHES is killed.
-"""
+"""What each of two processes that share a study does before it starts."""
 
 import os
 import signal
-import sys
 import time
-from pathlib import Path
 
 from stages.steer import rounds
-from tempbench_cli.app import main
-
-folder, generate = Path(sys.argv[1]), rounds.generate
 
 
-def shared(subject, prompts, seeds, sampling, steering):
-    if steering:
-        with (folder / os.environ["RANK"]).open("a") as notes:
-            notes.write(".")
-        deadline = time.monotonic() + 240
-        while len(begun := [path.read_text() for path in folder.iterdir()]) < 2:
-            assert time.monotonic() < deadline, "the other process took no batch"
-            time.sleep(0.05)
-        if len("".join(begun)) == int(os.environ["BATCHES"]):
-            os.kill(os.getpid(), signal.SIGKILL)
-    return generate(subject, prompts, seeds, sampling, steering)
+def take_turns(notes, fatal):
+    """Note this process in `notes` for each steered batch, and die in those numbered in `fatal`.
 
+    Neither process ends its first batch before the other has begun one.
+    """
+    generate, line = rounds.generate, f"{os.getpid():9}\n"
 
-rounds.generate = shared
-main(sys.argv[2:])
+    def noted(subject, prompts, seeds, sampling, steering):
+        if steering:
+            with notes.open("ab", buffering=0) as file:
+                file.write(line.encode())
+                if file.tell() // len(line) in fatal:
+                    os.kill(os.getpid(), signal.SIGKILL)
+            deadline = time.monotonic() + 240
+            while len(set(notes.read_text().split())) < 2:
+                assert time.monotonic() < deadline, "the other process took no batch"
+                time.sleep(0.05)
+        return generate(subject, prompts, seeds, sampling, steering)
+
+    rounds.generate = noted

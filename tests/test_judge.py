@@ -1,7 +1,6 @@
 import io
 import json
 import random
-import subprocess
 import threading
 import time
 from collections import Counter
@@ -209,12 +208,12 @@ def test_a_kill_loses_no_answer(cli, api, rows):
 
     def rule(prompt):
         if len(api.requests) == 4:
-            process.kill()
+            process.send_signal(9)
         return "COUNT: 1"
 
     api.rule = rule
-    with subprocess.Popen(cli.command(*command), stderr=subprocess.DEVNULL) as process:
-        assert process.wait() == -9
+    process = cli.start(*command)
+    assert process.wait().code == -9
     cli(*command)
     assert list(map(graded_text, api.prompts)) == list("abcdde")
 

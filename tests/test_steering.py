@@ -3,15 +3,13 @@
 import json
 import shlex
 import shutil
-import socket
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
+from functools import partial
 
 import loopback
 import planted
 import pytest
+import sharer
 import tiny
 from conftest import Cli
 
@@ -75,9 +73,9 @@ def misalignment(world, corpus):
         survivors=2,
         finalists=2,
         screen_rollouts=1,
-        strength_alphas="-1,1,9",
+        strength_alphas="-1,1,3",
         strength_rollouts=1,
-        extension="1,9",
+        extension="1,3",
         rollouts=1,
         cohort_rollouts=3,
         max_tokens=8,
@@ -130,7 +128,7 @@ def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tm
     assert {row["stage"]: row["feature"] for row in best} == dict.fromkeys(
         ("shift", "screen", "strength"), planted.FEATURE
     )
-    # α = 1 gives eight "cat", so 90 − 80. α = 9 scores lower still, but is incoherent.
+    # α = 1 gives eight "cat", so 90 − 80. α = 3 scores lower still, but is incoherent.
     found = scores(cli)
     assert found["txc", "delta_align"] == found["txc", "delta_align_fresh"] == 80
     assert found["random", "delta_align"] == 0
@@ -208,7 +206,7 @@ def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp
 
 
 def test_two_processes_share_the_batches_pay_once_and_resume_after_a_kill(
-    cli, api, backtracking, tmp_path, capsys, monkeypatch
+    cli, api, backtracking, tmp_path, capsys
 ):
     def refused(prompt):
         return "cat cat" in loopback.graded_text(prompt) and tiny.texts(1, longest=12)[0] in prompt
@@ -220,16 +218,12 @@ def test_two_processes_share_the_batches_pay_once_and_resume_after_a_kill(
     needed = Counter(api.prompts)
     api.requests.clear()
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = f"--nnodes 1 --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
-    (notes := tmp_path / "notes").mkdir()
-    script = [Path(__file__).with_name("sharer.py"), notes, "--store", cli.store, *command]
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("BATCHES", "6")  # the feature and its control have 20 rows each
-    start = [sys.executable, "-m", "torch.distributed.run", *launcher.split(), *map(str, script)]
-    launch = subprocess.run(start, capture_output=True, text=True)
-    assert "SIGKILL" in launch.stderr and len(list(notes.iterdir())) == 2, launch.stderr
+    # Both make the feature's three batches. One dies in the control's first, and the other in
+    # the last of the three that it is then left with.
+    before = partial(sharer.take_turns, notes := tmp_path / "notes", fatal=(4, 7))
+    ended = [process.wait() for process in [cli.start(*command, before=before) for _ in "ab"]]
+    assert [end.code for end in ended] == [-9, -9], [end.err for end in ended]
+    assert len(set(notes.read_text().split()[:3])) == 2
     assert any(map(refused, api.prompts)) and set(Counter(api.prompts).values()) == {1}
 
     cli(*command)
@@ -246,8 +240,6 @@ def test_a_batch_of_another_size_is_never_mixed_in(tmp_path):
         return [row | {"position": i, "token_ids": list(places)} for i in places]
 
     store, order = Store(tmp_path), [0, 1, 2, 3, 4]
-    with store.transaction():
-        pass
     Batches(store, "round", order, 2, make).fill(wait=True)
     stored = store.select("SELECT token_ids FROM generation_rows ORDER BY position")
     assert [row["token_ids"] for row in stored] == [[0, 1, 2, 3]] * 4 + [[4]]

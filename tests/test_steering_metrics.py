@@ -33,7 +33,8 @@ def test_delta_gc_by_hand():
     assert metrics.peak(gains[[0, 3]], [0, 4]) == 1
     assert metrics.peak(np.zeros((4, 2)), [0, 1, -1, -2]) == 2
     # Without question 1 the peak is at +1, where that question gains 1 and not 3.
-    np.testing.assert_equal(metrics.held_out_gains(gains, magnitudes), [0, 1, NAN, NAN])
+    # Without question 0, −2 has too few verdicts to be chosen.
+    np.testing.assert_equal(metrics.held_out_gains(gains, magnitudes), [1, 1, NAN, NAN])
 
 
 def test_a_magnitude_with_few_verdicts_cannot_be_the_peak():

@@ -5,7 +5,6 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtr, stdtrit
 
 from stages.report.table import Table
@@ -26,26 +25,27 @@ FEWEST_UNITS = 6
 """Five units all favour one side by chance in 1 case of 16, so they settle nothing."""
 
 
-def _seed_means(seeds: Sequence[Row], rng: np.random.Generator) -> NDArray[np.float64]:
-    """Each draw's mean over seeds, which are resampled too."""
-    draws = np.array([row["draws"] for row in seeds], float)
-    picks = rng.integers(len(draws), size=draws.shape)
-    means: NDArray[np.float64] = np.take_along_axis(draws, picks, 0).mean(0)
-    return means
+def _seed_margin(*sides: Sequence[Row]) -> float:
+    """The noise of training, by Student's t. A bootstrap of two or three seeds understates it."""
+    values = [[row["value"] for row in seeds] for seeds in sides if len(seeds) > 1]
+    variance = sum(np.var(own, ddof=1) / len(own) for own in values)
+    freedom = sum(len(own) - 1 for own in values)
+    return float(stdtrit(freedom, 0.975) * np.sqrt(variance)) if values else 0.0
 
 
 def interval(own: Sequence[Row], baseline: Sequence[Row]) -> tuple[float, float] | None:
     """95% for the difference of the means over seeds; None if there are too few units.
 
     Plain percentiles are too narrow for few units, so they are widened to match Student's t.
+    The margins for units and for seeds add in squares.
     """
-    rng, n = np.random.default_rng(0), own[0]["units"]
-    if n < FEWEST_UNITS:
+    if (n := own[0]["units"]) < FEWEST_UNITS:
         return None
-    differences = _seed_means(own, rng) - _seed_means(baseline, rng)
+    first, second = (np.array([r["draws"] for r in s], float).mean(0) for s in (own, baseline))
     tail = ndtr(np.sqrt(n / (n - 1)) * stdtrit(n - 1, 0.025))
-    low, high = np.nanquantile(differences, [tail, 1 - tail])
-    return low, high
+    low, middle, high = np.nanquantile(first - second, [tail, 0.5, 1 - tail])
+    below, above = np.hypot([middle - low, high - middle], _seed_margin(own, baseline))
+    return middle - below, middle + above
 
 
 def _verdict(own: Sequence[Row], baseline: Sequence[Row]) -> list[str]:
@@ -76,8 +76,8 @@ def comparison(rows: Sequence[Row], labels: Mapping[str, str]) -> Table | None:
     if not lines:
         return None
     notes = [
-        f"Paired bootstrap over {rows[0]['units']:,} {rows[0]['unit']} and over seeds, with no "
-        "correction for the number of comparisons."
+        f"Paired bootstrap over {rows[0]['units']:,} {rows[0]['unit']}, widened by the spread "
+        "of seeds, with no correction for the number of comparisons."
     ]
     if lone:
         notes.append("With one seed, an interval leaves out the noise of training.")

@@ -39,7 +39,7 @@ class Batches:
     def look(self) -> int:
         """Learn what is stored, and say how many rows."""
         sql = "SELECT DISTINCT batch, batch_size FROM generation_rows WHERE key = ?"
-        if stored := self._store.select(sql, self._key):
+        if stored := self._store.exists() and self._store.select(sql, self._key):
             self._size, self._done = stored[0]["batch_size"], {row["batch"] for row in stored}
         return self._rows()
 

@@ -38,7 +38,6 @@ CREATE TABLE generation_rows (
     key VARCHAR NOT NULL,
     position BIGINT NOT NULL,
     batch BIGINT NOT NULL,
-    batch_size BIGINT NOT NULL,
     question_id VARCHAR NOT NULL,
     rollout INTEGER NOT NULL,
     feature BIGINT,
