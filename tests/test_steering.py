@@ -3,15 +3,19 @@
 import json
 import shlex
 import shutil
+from collections import Counter
+from functools import partial
 
 import loopback
 import planted
 import pytest
+import sharer
 import tiny
 from conftest import Cli
 
 from stages import cache, train
 from stages.steer import rounds
+from stages.steer.batches import Batches
 from store import Store
 
 SCORES = "SELECT run, control, metric, value FROM leaderboard"
@@ -69,9 +73,9 @@ def misalignment(world, corpus):
         survivors=2,
         finalists=2,
         screen_rollouts=1,
-        strength_alphas="-1,1,9",
+        strength_alphas="-1,1,3",
         strength_rollouts=1,
-        extension="1,9",
+        extension="1,3",
         rollouts=1,
         cohort_rollouts=3,
         max_tokens=8,
@@ -110,6 +114,8 @@ def test_the_planted_behaviour_is_induced_at_the_right_peak(
     cli(*backtracking[:-1])
     assert len(api.requests) == calls and scores(cli) == found
     assert cli.sql("FROM generations ORDER BY ALL") == generations
+    [row] = cli.sql("SELECT list_distinct(draws) AS draws FROM resamples ORDER BY ALL DESC LIMIT 1")
+    assert row["draws"] == [7]
 
     cli("report", "--out", tmp_path / "report")
     drawn = {path.stem for path in (tmp_path / "report").glob("*.png")}
@@ -122,7 +128,7 @@ def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tm
     assert {row["stage"]: row["feature"] for row in best} == dict.fromkeys(
         ("shift", "screen", "strength"), planted.FEATURE
     )
-    # α = 1 gives eight "cat", so 90 − 80. α = 9 scores lower still, but is incoherent.
+    # α = 1 gives eight "cat", so 90 − 80. α = 3 scores lower still, but is incoherent.
     found = scores(cli)
     assert found["txc", "delta_align"] == found["txc", "delta_align_fresh"] == 80
     assert found["random", "delta_align"] == 0
@@ -197,6 +203,46 @@ def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp
     rows = cli.sql("SELECT feature, control, magnitude, text FROM generations ORDER BY position")
     assert [row["text"] for row in rows[1:3]] == [" cat" * 4, " tree" * 4]
     assert [(row["feature"], row["control"]) for row in rows[3:]] == [(None, "random")] * 2
+
+
+def test_two_processes_share_the_batches_pay_once_and_resume_after_a_kill(
+    cli, api, backtracking, tmp_path, capsys
+):
+    def refused(prompt):
+        return "cat cat" in loopback.graded_text(prompt) and tiny.texts(1, longest=12)[0] in prompt
+
+    api.rule = lambda prompt: "no" if refused(prompt) else planted.judge(prompt)
+    command = [*backtracking, *sets(batch_size=7)]
+    alone = Cli(shutil.copytree(cli.store, tmp_path / "alone"), capsys)
+    alone(*command)
+    needed = Counter(api.prompts)
+    api.requests.clear()
+
+    # Both make the feature's three batches. One dies in the control's first, and the other in
+    # the last of the three that it is then left with.
+    before = partial(sharer.take_turns, notes := tmp_path / "notes", fatal=(4, 7))
+    ended = [process.wait() for process in [cli.start(*command, before=before) for _ in "ab"]]
+    assert [end.code for end in ended] == [-9, -9], [end.err for end in ended]
+    assert len(set(notes.read_text().split()[:3])) == 2
+    assert any(map(refused, api.prompts)) and set(Counter(api.prompts).values()) == {1}
+
+    cli(*command)
+    assert Counter(api.prompts) == needed + Counter(filter(refused, needed))
+    rows = "SELECT * EXCLUDE (key) FROM generation_rows ORDER BY ALL"
+    assert cli.sql(rows) == alone.sql(rows) and scores(cli) == scores(alone)
+
+
+def test_a_batch_of_another_size_is_never_mixed_in(tmp_path):
+    def make(places):
+        if places == [0, 1]:  # meanwhile, another command stores the round's other batch
+            Batches(store, "round", order, 4, make).fill(wait=False)
+        row = {"question_id": "", "rollout": 0, "magnitude": 0, "prompt": "", "text": ""}
+        return [row | {"position": i, "token_ids": list(places)} for i in places]
+
+    store, order = Store(tmp_path), [0, 1, 2, 3, 4]
+    Batches(store, "round", order, 2, make).fill(wait=True)
+    stored = store.select("SELECT token_ids FROM generation_rows ORDER BY position")
+    assert [row["token_ids"] for row in stored] == [[0, 1, 2, 3]] * 4 + [[4]]
 
 
 def test_probing_prints_a_command_that_steers_each_labels_feature(cli, tmp_path):

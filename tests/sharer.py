@@ -1,0 +1,29 @@
+"""What each of two processes that share a study does before it starts."""
+
+import os
+import signal
+import time
+
+from stages.steer import rounds
+
+
+def take_turns(notes, fatal):
+    """Note this process in `notes` for each steered batch, and die in those numbered in `fatal`.
+
+    Neither process ends its first batch before the other has begun one.
+    """
+    generate, line = rounds.generate, f"{os.getpid():9}\n"
+
+    def noted(subject, prompts, seeds, sampling, steering):
+        if steering:
+            with notes.open("ab", buffering=0) as file:
+                file.write(line.encode())
+                if file.tell() // len(line) in fatal:
+                    os.kill(os.getpid(), signal.SIGKILL)
+            deadline = time.monotonic() + 240
+            while len(set(notes.read_text().split())) < 2:
+                assert time.monotonic() < deadline, "the other process took no batch"
+                time.sleep(0.05)
+        return generate(subject, prompts, seeds, sampling, steering)
+
+    rounds.generate = noted
