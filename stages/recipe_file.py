@@ -12,7 +12,7 @@ from stages.data.files import lines
 from stages.settings import Settings, choose, nearest
 from tempbench.errors import InputError, require
 
-MAX_BYTES, MAX_DEPTH = 200_000, 10
+MAX_BYTES, MAX_DEPTH, MAX_STEPS = 200_000, 10, 1000
 
 
 class Step(NamedTuple):
@@ -24,15 +24,34 @@ class Step(NamedTuple):
 class _Loader(yaml.BaseLoader):
     """Leaves every value as text, to be read as its setting's type, as a flag's would be."""
 
-    depth = 0
+    depth = size = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.YAMLError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        self._check(self.depth)
+        alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
+        if alias:
+            self._expand(node, self.depth)
         self.depth -= 1
         return node
+
+    def _check(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        if self.size > MAX_BYTES:
+            raise yaml.YAMLError(f"its aliases stand for over the limit of {MAX_BYTES:,} bytes")
+
+    def _expand(self, node: Any, depth: int) -> None:
+        """An alias counts as all that it stands for, so a few lines cannot fill the memory."""
+        self.size += 1 + len(node.value)
+        self._check(depth)
+        if isinstance(node, yaml.SequenceNode):
+            for item in node.value:
+                self._expand(item, depth + 1)
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                self._expand(value, depth + 1)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         mapping, seen = super().construct_mapping(node, deep), set()
@@ -78,11 +97,14 @@ def _fill(value: Any, parameters: Settings, where: str, depth: int = 0) -> Any:
 def read_recipe(name: str, given: Settings, within: tuple[Path, ...] = ()) -> list[Step]:
     path = _locate(name, within[-1].parent if within else Path())
     require(path.resolve() not in within, f"The recipe {name} includes itself.")
+    require(len(within) < MAX_DEPTH, f"Recipes include each other over {MAX_DEPTH} deep at {name}.")
     require(path.stat().st_size <= MAX_BYTES, f"{name} is over the limit of {MAX_BYTES:,} bytes.")
     try:
-        content = yaml.load("".join(lines(path)), _Loader)
+        # Text pasted from a page often has no-break spaces, which YAML takes for letters.
+        content = yaml.load("".join(lines(path)).replace("\xa0", " "), _Loader)
     except yaml.YAMLError as error:
-        raise InputError(f"{name} is not a valid recipe: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise InputError(f"{name} is not a valid recipe: {cause}") from error
     shape = f"{name} needs `steps:`, a list of stages such as `- train: {{arch: topk}}`."
     require(isinstance(content, dict), shape)
     for key in content:
@@ -119,4 +141,5 @@ def read_recipe(name: str, given: Settings, within: tuple[Path, ...] = ()) -> li
             found += read_recipe(str(filled.pop("recipe")), filled, (*within, path.resolve()))
         else:
             found.append(Step(stage, filled, where))
+        require(len(found) <= MAX_STEPS, f"{name} has over the limit of {MAX_STEPS:,} steps.")
     return found

@@ -1,6 +1,8 @@
 """Refusing at once what will not fit."""
 
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,11 +16,10 @@ def size_text(size: float) -> str:
 
 def disk_use(folder: Path) -> int:
     total = 0
-    for path in folder.rglob("*.*"):
-        try:
-            total += path.stat().st_size
-        except FileNotFoundError:  # a running process has just renamed it
-            continue
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # a running process has just renamed it
+                total += Path(parent, name).stat().st_size
     return total
 
 
@@ -28,7 +29,7 @@ def check_disk(root: Path, needed: float, what: str, mend: str) -> None:
     require(
         needed <= free,
         f"{what} needs {size_text(needed)} of disk, but {root} has {size_text(free)} free. "
-        f"{mend}, or put --store on a larger disk.",
+        f"{mend}, free some with `tempbench rm`, or put --store on a larger disk.",
     )
 
 

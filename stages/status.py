@@ -9,6 +9,8 @@ from store import Store, Work
 
 def _details(work: Work) -> str:
     facts = work.facts
+    if work.status == "removed":
+        return "its scores stay; repeat its command to make it again"
     if work.status != "done":
         return work.error or ("repeat its command to resume" if work.status != "running" else "")
     if work.kind == "cache":

@@ -20,8 +20,9 @@ from tempbench.activations.sampler import Sampler
 from tempbench.devices import default_device, describe
 from tempbench.dictionaries import build
 from tempbench.dictionaries.base import ImpossibleError
-from tempbench.dictionaries.folder import CHECKPOINT, WEIGHTS, config_as_json, write_config
+from tempbench.dictionaries.folder import CHECKPOINT, CONFIG, WEIGHTS, config_as_json, write_config
 from tempbench.errors import InputError, require
+from tempbench.files import intact
 from tempbench.training.loop import Point, fit, held_out_scores
 from tempbench.training.trainer import SMOKE_STEPS, Trainer, samples, untrained
 
@@ -66,7 +67,7 @@ class _Run:
             self._train,
             describe(self._device),
             self._check,
-            whole=lambda folder: (folder / WEIGHTS).exists(),
+            whole=lambda folder: intact(folder / CONFIG, folder / WEIGHTS),
             tidy=lambda folder: (folder / CHECKPOINT).unlink(missing_ok=True),
         )
 
@@ -101,9 +102,11 @@ class _Run:
         epochs = t.steps * t.batch_size / len(training)
         log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(training):,}")
         trainer = Trainer(untrained(d, t, training), t, training, self._device)
-        if (folder / CHECKPOINT).exists():
+        if intact(folder / CHECKPOINT):
             trainer.restore(folder / CHECKPOINT)
             log.info("Resuming from step %d.", trainer.steps_done)
+        elif (folder / CHECKPOINT).exists():
+            log.warning("%s is damaged, so the run starts again.", folder / CHECKPOINT)
         with self._store.transaction() as db:
             stale = [self.request.key, trainer.steps_done]
             db.execute("DELETE FROM curve_points WHERE key = ? AND step > ?", stale)

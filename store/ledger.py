@@ -4,8 +4,8 @@ import difflib
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -52,7 +52,7 @@ class Store:
     def get(self, key: str) -> Work | None:
         return next(iter(self.work("key = ?", key)), None)
 
-    def _named(self, kind: str, name: str) -> Work | None:
+    def named(self, kind: str, name: str) -> Work | None:
         given = "SELECT key FROM names WHERE kind = $1 AND name = $2"
         found = self.work(
             f"kind = $1 AND ($2 IN (key, default_name) OR key IN ({given}))", kind, name
@@ -61,7 +61,7 @@ class Store:
 
     def find(self, kind: str, name: str) -> Work:
         """Work by any name that it has had, or by its key."""
-        if found := self._named(kind, name):
+        if found := self.named(kind, name):
             return found
         near = difflib.get_close_matches(name, [w.name for w in self.work("kind = ?", kind)], 1)
         mend = f"Did you mean {near[0]}?" if near else "`tempbench status` lists what there is."
@@ -75,12 +75,33 @@ class Store:
         return FileLock(self.root / "locks" / key)
 
     def observed(self, work: Work) -> Work:
-        """A killed process leaves its work marked as running. Its lock tells the truth."""
+        """With the status that its lock and folder show, which a kill or `rm` does not record."""
+        if work.status == "done" and work.path and not self.folder(work).exists():
+            return replace(work, status="removed")
         if work.status == "running":
             with suppress(Timeout), self._lock(work.key).acquire(blocking=False):
                 now = self.get(work.key) or work
                 return replace(now, status="interrupted") if now.status == "running" else now
         return work
+
+    @contextmanager
+    def holding(self, work: Work) -> Iterator[None]:
+        """Keeps any other process from making this work meanwhile."""
+        try:
+            held = self._lock(work.key).acquire(blocking=False)
+        except Timeout:
+            raise StoreError(
+                f"Another process is making {work.name}. Wait for it, or stop it first."
+            ) from None
+        with held:
+            yield
+
+    def forget_unfinished(self, work: Work) -> None:
+        """Erase a cache or run that did not finish. Nothing may have been made from it."""
+        if self.work("key = ? AND status != 'done'", work.key):
+            with self.transaction() as db:
+                for table in ("curve_points", "names", "work"):
+                    db.execute(f"DELETE FROM {table} WHERE key = ?", [work.key])
 
     def check_name(self, request: Request) -> None:
         """Refuse a name that other work holds. Work that failed or stopped gives its name up."""
@@ -88,7 +109,7 @@ class Store:
             return
         if not request.name.strip() or not request.name.isprintable():
             raise StoreError(f"{request.name!r} cannot be a name. Use visible characters.")
-        holder = self._named(request.kind, request.name)
+        holder = self.named(request.kind, request.name)
         if holder and holder.key != request.key:
             keeps = self.observed(holder).status in ("done", "running")
             if keeps or request.name in (holder.key, holder.default_name):
@@ -167,12 +188,25 @@ class Job:
                 self._set(db, status="failed" if cause else "interrupted", error=cause)
             raise
         with self.store.transaction() as db:
+            self._compare(db, outcome)
             for table in outcome.tables:
                 db.execute(f"DELETE FROM {table} WHERE key = ?", [self.request.key])
             self._add(db, outcome.tables)
             facts = json.dumps({**self.request.facts, **outcome.facts})
             self._set(db, status="done", facts=facts)
             db.execute("UPDATE work SET progress = total WHERE key = ?", [self.request.key])
+
+    def _compare(self, db: Connection, outcome: Outcome) -> None:
+        """Another device or thread count can make a removed folder again with other numbers."""
+        sql, key = "SELECT facts FROM work WHERE key = ?", self.request.key
+        before = json.loads(db.execute(sql, [key]).fetchall()[0][0])
+        now = json.loads(json.dumps(outcome.facts))
+        if self._path and any(before.get(k, v) != v for k, v in now.items()):
+            log.warning(
+                "Warning: %s came out other than it did the first time. The scores and features "
+                "in the store still describe the first.",
+                self.request.name or self.request.default_name,
+            )
 
     def advance(self, progress: int, total: int, tables: Tables | None = None) -> None:
         """Record progress, with any rows made on the way."""

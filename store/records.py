@@ -48,7 +48,8 @@ class Work:
     name: str
     default_name: str
     path: str | None
-    status: Literal["running", "interrupted", "failed", "done"]
+    status: Literal["running", "interrupted", "failed", "done", "removed"]
+    """Only `Store.observed` gives `removed`: done, but with its folder gone."""
     error: str | None
     config: dict[str, Any]
     facts: dict[str, Any]

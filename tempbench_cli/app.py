@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tempbench_cli import causal, features, making, reading, scoring
+from tempbench_cli import causal, features, making, reading, removing, scoring
 from tempbench_cli.options import StoreOption
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -16,6 +16,7 @@ for stage in (making.cache, making.train, scoring.eval, causal.steer, causal.jud
     app.command()(stage)
 app.command()(features.exclusive)
 app.command()(reading.status)
+app.command()(removing.rm)
 app.command(cls=reading.BareSql)(reading.report)
 
 

@@ -1,10 +1,14 @@
 """The reader behind every `--data`."""
 
+from collections import Counter
+
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from stages.data import files, open_data
+from stages.eval import labelled
+from stages.recipe_file import read_recipe
 from tempbench import InputError
 
 ROWS = [("one, two; café", "a"), ('say "hi"\nthere', "b")]
@@ -29,6 +33,7 @@ def read(path, content=None, columns=("text", "label")):
         ("a.csv", "My text,\n,\n\n" + CSV + ",\n\n"),
         ("a.csv", "sep=,\n" + CSV.replace('",', '", ').replace("text,", "text, ")),
         ("a.csv", CSV.replace(",a\n", ",a,,\ntext,label\n").rstrip()),
+        ("a.csv", CSV.replace(",a\n", ",a\n\ufefftext,label\n")),
         ("a.jsonl", JSONL),
         ("a.jsonl", "\ufeff\r\n" + JSONL.replace('"text"', '"Text"').replace("\n", "\r\n\r\n")),
     ],
@@ -40,6 +45,47 @@ def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, name, content
 def test_a_row_that_holds_a_columns_name_is_not_the_header(tmp_path):
     content = ",text,type\n0,first,code\n1,second,text\n"
     assert read(tmp_path / "a.csv", content, ["text"]) == [("first",), ("second",)]
+
+
+def test_nan_is_an_empty_cell_and_not_a_text(tmp_path):
+    assert read(tmp_path / "a.jsonl", '{"text": NaN, "label": "nan"}') == [("", "nan")]
+
+
+def test_labels_are_read_alike_or_their_spellings_are_pointed_out(tmp_path, monkeypatch):
+    (path := tmp_path / "a.csv").write_text("text,label\na,1\nb,1.0\nc, ok\nd,OK.\ne,1.5\n")
+    said = []
+    monkeypatch.setattr(labelled.log, "warning", lambda text, *parts: said.append(text % parts))
+    spec = labelled.Labelled(name="a.csv", parts={"": open_data(str(path))}, per_class=9)
+    assert [e.label for e in sorted(spec.sample(Counter()))] == ["1", "1", "ok", "OK.", "1.5"]
+    assert said == ["Warning: in a.csv, OK. and ok are separate classes."]
+
+
+def test_a_recipe_pasted_from_a_page_reads_as_typed(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("steps:\n\xa0\xa0- train:\xa0{arch: topk}\n")
+    assert [step[:2] for step in read_recipe(str(path), {})] == [("train", {"arch": "topk"})]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 99}]\n" for i in range(7)),
+            "aliases stand for over the limit",
+        ),
+        (
+            "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(99)),
+            "nests deeper",
+        ),
+        ("steps: &a [*a]", "not a valid recipe"),
+        (f"steps: [{'{run: {recipe: b.yaml}},' * 99}]", "limit of 1,000 steps"),
+    ],
+    ids=["wide", "deep", "circular", "included"],
+)
+def test_a_short_recipe_cannot_stand_for_a_huge_one(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    (tmp_path / "b.yaml").write_text(f"steps: [{'report,' * 99}]")
+    with pytest.raises(InputError, match=message):
+        read_recipe(str(tmp_path / "a.yaml"), {})
 
 
 def test_parquet_text_and_one_column(tmp_path):
@@ -65,7 +111,7 @@ def test_parquet_text_and_one_column(tmp_path):
         ("a.csv", "TEXT,Text,label\nx,y,z\n", "2 columns named text"),
         ("a.csv", CSV + "one, two,c\n", "line 5 has 3 cells"),
         ("a.csv", CSV + '"open,c\nmore,d\n', "line 5 is broken"),
-        ("a.csv", CSV.encode("latin-1"), "not UTF-8"),
+        ("a.csv", CSV.encode("latin-1"), "line 2 is not UTF-8"),
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("a.parquet", CSV, "not a readable Parquet"),
         ("a.xlsx", "", "ends in one of"),

@@ -7,6 +7,7 @@ from stages.settings import as_text, changed, make_key, make_name
 from stages.sweep import Cell
 from store import Outcome, Request, Store
 from tempbench.activations.cache import is_complete
+from tempbench.files import intact
 from tempbench.synthetic.benches import TRUTH, Bench, Coupling, Denoising, write_bench
 
 VERSION = 1
@@ -41,5 +42,5 @@ def plan(store: Store, bench: Bench, name: str | None) -> Cell:
         lambda job: Outcome(write_bench(job.folder, bench, about).counts()),
         "cpu",
         prepare=lambda: check_disk(store.root, size, "This cache", "Lower --sequences"),
-        whole=lambda folder: is_complete(folder) and (folder / TRUTH).exists(),
+        whole=lambda folder: is_complete(folder) and intact(folder / TRUTH),
     )

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -13,24 +14,24 @@ MAX_LINE = 16_000_000
 """Characters in a line, or in a cell of a table."""
 TITLE_LINES = 20
 SEPARATORS = ",;\t|"
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 def lines(path: Path) -> Iterator[str]:
     """The file's lines, with any kind of line end as a newline."""
-    not_utf8 = f'{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, "CSV UTF-8").'
-    with path.open(encoding="utf-8-sig") as file:
-        try:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                if "\0" in line:
-                    raise InputError(f"{not_utf8} Line {number} holds a NUL character.")
-                if len(line) > MAX_LINE:
-                    raise InputError(
-                        f"{path}, line {number} is longer than the limit of {MAX_LINE:,} "
-                        "characters. Put each row on a line of its own."
-                    )
-                yield line
-        except UnicodeDecodeError as error:
-            raise InputError(not_utf8) from error
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            if _NOT_TEXT.search(line):
+                raise InputError(
+                    f"{path}, line {number} is not UTF-8 text, or holds a NUL. Save the file as "
+                    'UTF-8 (in a spreadsheet, "CSV UTF-8").'
+                )
+            if len(line) > MAX_LINE:
+                raise InputError(
+                    f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters. "
+                    "Put each row on a line of its own."
+                )
+            yield line.removeprefix("\ufeff")  # joined files have a byte-order mark each
 
 
 def _json_lines(path: Path, wanted: Sequence[str]) -> Iterator[Record]:

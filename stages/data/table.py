@@ -49,4 +49,6 @@ def match(wanted: Sequence[str], present: Iterable[str], where: str) -> dict[str
 
 def pick(row: Mapping[str, Any], wanted: Sequence[str], where: str) -> Record:
     spelled = match(wanted, row, where)
-    return Record(where, {c: None if row[name] == "" else row[name] for c, name in spelled.items()})
+    values = {column: row[name] for column, name in spelled.items()}
+    # pandas writes an empty cell as NaN, which alone differs from itself.
+    return Record(where, {c: None if v == "" or v != v else v for c, v in values.items()})

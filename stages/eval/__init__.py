@@ -68,13 +68,18 @@ def _cell(name: str, suite: Suite[Any], run: Run, controls: bool = False) -> Cel
 
 def named_runs(store: Store, names: Sequence[str]) -> list[Work]:
     """The runs of these names, or with no names every finished run."""
-    runs = [store.find("run", name) for name in names]
+    runs = [store.observed(store.find("run", name)) for name in names]
     for run in runs:
+        state = "was removed" if run.status == "removed" else "is not finished"
         require(
             run.status == "done",
-            f"The run {run.name} is not finished. Repeat its `tempbench train` command.",
+            f"The run {run.name} {state}. Repeat its `tempbench train` command.",
         )
-    runs = runs or store.work("kind = 'run' AND status = 'done'")
+    if not names:
+        made = store.work("kind = 'run' AND status = 'done'")
+        runs = [run for run in map(store.observed, made) if run.status == "done"]
+        if len(runs) < len(made):
+            log.info("Leaving out %d removed run(s).", len(made) - len(runs))
     require(runs, f"There is no finished run in {store.root}. Make one with `tempbench train`.")
     return runs
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import heapq
-import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +15,7 @@ from stages.configs import shipped
 from stages.data import Data, Record
 from stages.data.source import Hub
 from stages.data.table import pick
+from stages.progress import log
 from tempbench.errors import require
 from tempbench.metrics.splits import TEST_SHARE
 
@@ -77,15 +78,25 @@ class Labelled:
             if len(heap) > room[e.side] // (2 if self.balance else 1):
                 heapq.heappop(heap)
                 left_out[f"rows beyond per_class={self.per_class}"] += 1
+        _warn_of_twins(self.name, {label for label, *_ in heaps})
         return [e for _, e in sorted(item for heap in heaps.values() for item in heap)]
+
+
+def _warn_of_twins(source: str, labels: set[str]) -> None:
+    """`Happy` beside `happy` is likelier a slip than a class, but only the user can tell."""
+    spellings = defaultdict(list)
+    for label in sorted(labels):
+        spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
+    for twins in (own for own in spellings.values() if len(own) > 1):
+        log.warning("Warning: in %s, %s are separate classes.", source, " and ".join(twins))
 
 
 def _name(record: Record, column: str) -> str:
     """A label or group. A column with gaps often holds its whole numbers as floats."""
     value = record.values[column]
-    if isinstance(value, float) and (math.isnan(value) or value.is_integer()):
-        return "" if math.isnan(value) else str(int(value))
-    return record.text(column).strip()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return re.sub(r"^(-?\d+)\.0$", r"\1", record.text(column).strip())
 
 
 def _labels(spec: Labelled, part: str, data: Data) -> Iterator[Example]:

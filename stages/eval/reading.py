@@ -19,6 +19,7 @@ from tempbench.activations.cache import Cache, Row, is_complete
 from tempbench.activations.writer import Entry, write_cache
 from tempbench.devices import describe
 from tempbench.errors import require
+from tempbench.files import replacing
 from tempbench.subject.model import Subject
 from tempbench.subject.tokens import Tokens
 
@@ -45,6 +46,13 @@ class Passage(NamedTuple):
     """What its suite has to know about it, such as a label, in JSON's types."""
     start: int = 1
     """The first position to store."""
+
+
+def _is_whole(folder: Path) -> bool:
+    if not (is_complete(folder) and (folder / PASSAGES).exists()):
+        return False
+    with (folder / PASSAGES).open("rb") as file:
+        return sum(line.endswith(b"\n") for line in file) == Cache(folder).manifest.sequences
 
 
 class Reading:
@@ -75,7 +83,7 @@ class Reading:
             facts=subject_facts(reader.subject) | {"data": label, "layers": layers},
         )
         device = describe(reader.subject.device)
-        self._cell = Cell(request, self._write, device, self._check, is_complete)
+        self._cell = Cell(request, self._write, device, self._check, _is_whole)
         self._work: Work | None = store.get(key) if finished(store, self._cell) else None
 
     @cached_property
@@ -123,8 +131,8 @@ class Reading:
 
     def _write(self, job: Job) -> Outcome:
         subject, layers, dtype = self.reader
-        job.folder.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(self._spool, job.folder / PASSAGES)
+        with replacing(job.folder / PASSAGES) as partial:
+            shutil.copyfile(self._spool, partial)
         with Progress(job, len(self.notes), "texts") as progress:
             progress.flush()
             about = job.request.facts

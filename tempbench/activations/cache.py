@@ -4,7 +4,6 @@ Position 0 of a model's input (BOS, or an attention sink) is never stored, so no
 sample it. `cache.json` is written last and marks the folder as complete.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tempbench.errors import InputError, require
-from tempbench.files import read_tensors, write_json, write_tensors
+from tempbench.files import intact, read_json, read_tensors, write_json, write_tensors
 
 FORMAT = 1
 MANIFEST = "cache.json"
@@ -82,10 +81,10 @@ def shard_path(folder: Path, layer: int, shard: int) -> Path:
 
 
 def is_complete(folder: Path) -> bool:
-    if not (folder / MANIFEST).is_file():
+    if not intact(folder / MANIFEST):
         return False
-    m = Manifest(**json.loads((folder / MANIFEST).read_text()))
-    return all(shard_path(folder, n, s).exists() for n in m.layers for s in range(m.shards))
+    m = Manifest(**read_json(folder / MANIFEST))
+    return intact(*(shard_path(folder, n, s) for n in m.layers for s in range(m.shards)))
 
 
 def write_shard(
@@ -174,7 +173,7 @@ class Cache:
             (folder / MANIFEST).is_file(),
             f"{folder} holds no complete cache. Repeat the `tempbench cache` command that made it.",
         )
-        content = json.loads((folder / MANIFEST).read_text())
+        content = read_json(folder / MANIFEST)
         require(content["format"] <= FORMAT, f"{folder} is from a newer TempBench. Upgrade.")
         self.folder, self.manifest = folder, Manifest(**content)
         self.layers = list(self.manifest.layers if layers is None else layers)

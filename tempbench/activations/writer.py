@@ -16,6 +16,7 @@ from tempbench.activations.cache import (
     write_manifest,
     write_shard,
 )
+from tempbench.files import intact
 from tempbench.subject.model import Subject
 from tempbench.subject.tokens import Tokens
 
@@ -90,7 +91,7 @@ def write_cache(
     """Shards that an earlier attempt finished are kept, so the entries must be the same."""
     count = 0
     for number, shard in enumerate(_shards(entries, SHARD_VALUES // subject.d)):
-        if all(shard_path(folder, layer, number).exists() for layer in layers):
+        if intact(*(shard_path(folder, layer, number) for layer in layers)):
             advance(len(shard))
         else:
             write_shard(

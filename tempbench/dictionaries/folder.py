@@ -1,6 +1,5 @@
 """A dictionary on disk: `config.json` beside `weights.safetensors`."""
 
-import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,7 +10,7 @@ import torch
 
 from tempbench.dictionaries import FAMILIES, Dictionary, DictionaryConfig, build, family_of
 from tempbench.errors import require
-from tempbench.files import read_tensors, write_json
+from tempbench.files import read_json, read_tensors, write_json
 
 FORMAT = 1
 CONFIG, WEIGHTS, CHECKPOINT = "config.json", "weights.safetensors", "checkpoint.safetensors"
@@ -38,7 +37,7 @@ def load(folder: Path) -> Dictionary:
         (folder / CONFIG).is_file(),
         f"{folder} holds no {CONFIG}. Give a run's folder: the `path` in the view `runs`.",
     )
-    content = json.loads((folder / CONFIG).read_text())
+    content = read_json(folder / CONFIG)
     require("family" in content, f"{folder} is not the folder of a TempBench run.")
     require(content["format"] <= FORMAT, f"{folder} is from a newer TempBench. Upgrade to load it.")
     with torch.device("meta"):
