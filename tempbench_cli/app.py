@@ -8,13 +8,15 @@ from typing import Annotated
 
 import typer
 
-from tempbench_cli import causal, features, making, reading, scoring
+from tempbench_cli import causal, exchange, features, making, reading, scoring
 from tempbench_cli.options import StoreOption
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for stage in (making.cache, making.train, scoring.eval, causal.steer, causal.judge, making.run):
     app.command()(stage)
 app.command()(features.exclusive)
+app.command("import")(exchange.import_)
+app.command()(exchange.export)
 app.command()(reading.status)
 app.command(cls=reading.BareSql)(reading.report)
 

@@ -120,7 +120,7 @@ def _draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:
     groups = []
     for _, of_cache in groupby(rows, key=lambda row: row["protocol"]):
         kept = without_smoke(list(of_cache))
-        for size in sorted({(r["steps"], r["d_sae"]) for r in kept if r["arch"]}):
+        for size in sorted({(r["steps"], r["d_sae"]) for r in kept if r["steps"]}):
             runs = [r for r in kept if (r["steps"], r["d_sae"]) == size]
             groups.append(runs + [r for r in kept if r["control"]])
     groups.sort(key=lambda g: (-len({r["arch"] for r in g}), g[0]["data"] not in _HEADLINE))

@@ -22,6 +22,8 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,
 }
 CONTROL_COLOUR = "#555555"
+IMPORTED = "imported"
+"""The `arch` of every run that another tool trained."""
 
 
 class Plot(NamedTuple):
@@ -42,6 +44,8 @@ class Look(NamedTuple):
 
 def look(arch: str) -> Look:
     table = shipped("locked_archs")
+    if arch == IMPORTED:
+        return Look("Imported", "#000000", "*", len(table))
     entry = table[arch]
     return Look(entry["label"], entry["colour"], entry["marker"], list(table).index(arch))
 

@@ -7,6 +7,7 @@ from torch import Generator
 
 from tempbench.dictionaries.base import Dictionary, DictionaryConfig
 from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
+from tempbench.dictionaries.portable import Portable, PortableConfig
 from tempbench.dictionaries.stacked import Stacked, StackedConfig
 from tempbench.dictionaries.tfa import TFA, TFAConfig
 from tempbench.dictionaries.tsae import TSAE, TSAEConfig
@@ -26,6 +27,7 @@ FAMILIES = {
     "tsae": Family(TSAEConfig, TSAE),
     "tfa": Family(TFAConfig, TFA),
     "txc-pro": Family(TXCProConfig, TXCPro),
+    "portable": Family(PortableConfig, Portable),
 }
 
 

@@ -11,7 +11,15 @@ from matplotlib.figure import Figure
 
 from stages.configs import FOLDER
 from stages.report.export import visible
-from stages.report.figures import CONTROL_COLOUR, Plot, Row, look, mark_smoke, without_smoke
+from stages.report.figures import (
+    CONTROL_COLOUR,
+    IMPORTED,
+    Plot,
+    Row,
+    look,
+    mark_smoke,
+    without_smoke,
+)
 from stages.report.leaderboards import BOARDS, Column, short_labels, spread, title
 from stages.report.table import Table
 from store import Store
@@ -112,7 +120,8 @@ def _fill(store: Store, task: Task, arch: str, like: Row, runs: list[Row]) -> st
     own = [r for r in own if r["layer"] == like["layer"]]
     if not (names := [r["run"] for r in own if like["smoke"] or not r["smoke"]]):
         layer = ["--layer", str(like["layer"])] * bool(like["model"])
-        return shlex.join(["tempbench", "train", arch, "--cache", like["cache"], *layer])
+        make = ["import", "SOURCE"] if arch == IMPORTED else ["train", arch]
+        return shlex.join(["tempbench", *make, "--cache", like["cache"], *layer])
     sql = "SELECT config FROM evaluations WHERE protocol = ? AND run IS NOT NULL LIMIT 1"
     config = json.loads(store.select(sql, like["protocol"])[0]["config"])
     words = ["--judge", like["judge"]] if task.verb == "steer" else []

@@ -78,7 +78,7 @@ def arms(rows: Sequence[Row], by_seed: bool = True) -> dict[str, list[Row]]:
         if row["arch"]:
             own, _ = short_labels([v for v in variants if v.split()[0] == row["arch"]])
             words += [look(row["arch"]).label, *own[row["variant"]].split()[1:]]
-            words += [f"seed {row['seed']}"] * (by_seed and len(seeds) > 1)
+            words += [f"seed {row['seed']}"] * (by_seed and len(seeds) > 1 and row["seed"] in seeds)
         found.setdefault(" ".join(words), []).append(row)
     return found
 

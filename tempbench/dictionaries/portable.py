@@ -1,0 +1,139 @@
+"""The form in which dictionaries pass between TempBench and other tools."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.nn.functional import normalize
+
+from tempbench.activations.sampler import Batch
+from tempbench.dictionaries.anti_dead import geometric_median
+from tempbench.dictionaries.base import CHUNK_FLOATS, Dictionary, DictionaryConfig, Loss, Output
+from tempbench.dictionaries.crosscoder import Crosscoder
+from tempbench.errors import InputError, require
+from tempbench.sparse import Codes, ops, selection
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortableConfig(DictionaryConfig):
+    selection: Literal["topk", "threshold"]
+    """Under `threshold` there is no budget, and k_pos only records the usual count."""
+    subtract_bias: bool
+    """Subtract b_dec from the input before encoding."""
+    centred: bool = False
+    """Take each activation's mean over its d_in entries off the input, and add it to x̂."""
+
+
+class Portable(Dictionary):
+    """With the slots of a window concatenated into x,
+
+        z = select(x · W_encᵀ + b_enc)      x̂ = z · W_dec + b_dec
+
+    A threshold for each latent covers ReLU (zero), BatchTopK (one value), JumpReLU and gated SAEs.
+    """
+
+    config: PortableConfig
+    threshold: Tensor
+
+    def __init__(self, config: PortableConfig, generator: Generator) -> None:
+        super().__init__()
+        self.config = c = config
+        draw = torch.empty(c.d_sae, c.slots * c.d_in).uniform_(-1, 1, generator=generator)
+        self.W_enc, self.W_dec = nn.Parameter(normalize(draw)), nn.Parameter(normalize(draw))
+        self.b_enc = nn.Parameter(torch.zeros(c.d_sae))
+        self.b_dec = nn.Parameter(torch.zeros(c.slots * c.d_in))
+        self.register_buffer("threshold", torch.zeros(c.d_sae))
+
+    def slabs(self) -> Tensor:
+        return self.W_dec.detach().view(-1, self.config.slots, self.config.d_in)
+
+    def encoder_rows(self) -> Tensor:
+        return self._centre(self.W_enc.detach().view_as(self.slabs()))
+
+    def _centre(self, windows: Tensor) -> Tensor:
+        centred = windows - windows.mean(-1, keepdim=True) if self.config.centred else windows
+        return centred.flatten(1)
+
+    def _input(self, windows: Tensor) -> Tensor:
+        return self._centre(windows) - (self.b_dec if self.config.subtract_bias else 0)
+
+    def _encode(self, x: Tensor) -> Codes:
+        c = self.config
+        select = partial(selection.top_k, k=c.budget)
+        if c.selection == "threshold":
+            select = partial(selection.above, threshold=self.threshold)
+        windows = self.windows(x).flatten(0, 1)
+        size, parts = max(1, CHUNK_FLOATS // c.d_sae), []
+        for i, chunk in enumerate(windows.split(size)):
+            codes, _ = ops.encode(self._input(chunk), self.W_enc, self.b_enc, select)
+            parts.append(replace(codes, rows=codes.rows + i * size))
+        return Codes.join(parts, (len(windows), c.d_sae))
+
+    def _reconstruct(self, x: Tensor) -> Output:
+        c, codes = self.config, self._encode(x)
+        x_hat = (ops.decode(codes, self.W_dec) + self.b_dec).view(-1, c.slots, c.d_in)
+        if c.centred:
+            x_hat += self.windows(x).flatten(0, 1).mean(-1, keepdim=True)
+        return Output(codes, x_hat)
+
+    @torch.no_grad()
+    def initialise(self, batch: Batch) -> None:
+        """For the untrained control: random atoms that fire k_pos times a position."""
+        c, windows = self.config, self.windows(batch.x)[:, 0]
+        self.b_dec.copy_(geometric_median(self._centre(windows)))
+        pre = self._input(windows[: max(1, CHUNK_FLOATS // c.d_sae)]) @ self.W_enc.T
+        self.threshold.fill_(selection.batch_top_k(pre, c.budget).values.min())
+
+    def loss(self, batch: Batch, generator: Generator) -> Loss:
+        raise InputError("An imported dictionary cannot be trained further.")
+
+    def unit_decoder(self) -> None:
+        """Move the decoder's norms into the codes. Reconstructions stay as they are."""
+        require(
+            self.config.selection == "threshold",
+            "Rescaling a TopK dictionary's latents would change which of them win. Leave "
+            "unit_decoder out.",
+        )
+        norms = self.W_dec.norm(dim=1).clamp(min=1e-12)
+        self.W_enc.data, self.W_dec.data = self.W_enc * norms[:, None], self.W_dec / norms[:, None]
+        self.b_enc.data, self.threshold = self.b_enc * norms, self.threshold * norms
+
+
+def portable(config: PortableConfig, **tensors: Tensor) -> Portable:
+    """From `W_enc` and `W_dec` (d_sae, width), `b_enc`, `b_dec` and perhaps `threshold`."""
+    with torch.device("meta"):
+        made = Portable(config, Generator())
+    # Other tools apply ReLU as well, so a negative threshold acts as zero.
+    threshold = tensors.get("threshold", torch.zeros(())).clamp(min=0).expand(config.d_sae)
+    state = {name: t.contiguous() for name, t in (tensors | {"threshold": threshold}).items()}
+    made.load_state_dict(state, assign=True)
+    return made.requires_grad_(False)
+
+
+def as_portable(dictionary: Dictionary, tool: str) -> Portable:
+    """The same function in the portable form, for handing to `tool`."""
+    if isinstance(dictionary, Portable):
+        return dictionary
+    if not isinstance(dictionary, Crosscoder):
+        raise InputError(
+            f"{tool} selects latents once, from one linear map of its input. A "
+            f"{type(dictionary).__name__} dictionary does not, so its codes would change. Load it "
+            "with tempbench.load_dictionary instead."
+        )
+    c = dictionary.config
+    thresholded = c.selection == "batch-topk" and dictionary.steps > 0
+    config = PortableConfig(
+        **{name: getattr(c, name) for name in DictionaryConfig.__dataclass_fields__},
+        selection="threshold" if thresholded else "topk",
+        subtract_bias=c.subtract_bias,
+    )
+    return portable(
+        config,
+        W_enc=dictionary.encoder_rows(),
+        W_dec=dictionary.slabs().flatten(1),
+        b_enc=dictionary.b_enc.detach(),
+        b_dec=dictionary.b_dec.detach().flatten(),
+        threshold=dictionary.threshold,
+    )

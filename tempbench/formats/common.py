@@ -1,0 +1,186 @@
+"""What the formats share: checked reading of strangers' files, and the names of hook points."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from tempbench.dictionaries import Dictionary, DictionaryConfig
+from tempbench.dictionaries.portable import Portable, PortableConfig, portable
+from tempbench.errors import InputError, require
+
+T = TypeVar("T")
+Converted = tuple[dict[str, Any], dict[str, Tensor]]
+"""The contents of an export's config and weights file."""
+
+OWN_KEY = "tempbench"
+"""Where an exported config keeps what the other tool has no field for."""
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a text"}
+
+
+class Foreign(NamedTuple):
+    dictionary: Dictionary
+    format: str
+    file: Path
+    model: str | None
+    """The model that its files name, if they do."""
+    layer: int | None
+    """The layer that its files name, if they do."""
+    maybe_centred: bool = False
+    """Its files leave open whether TransformerLens centred the residual stream for it."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an export says about the activations that its dictionary was trained on."""
+
+    model: str | None = None
+    data: str | None = None
+    context: int | None = None
+    prepend_bos: bool | None = None
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A JSON object, whose values are checked as they are read. Null counts as absent."""
+
+    path: Path
+    values: Mapping[str, Any]
+
+    @staticmethod
+    def load(path: Path, needed: bool = True) -> "Fields":
+        if not path.is_file():
+            require(not needed, f"{path} is missing. Copy it from where the weights came from.")
+            return Fields(path, {})
+        try:
+            values = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON ({error}). Copy it again.") from error
+        require(isinstance(values, dict), f"{path} must hold one JSON object.")
+        return Fields(path, values)
+
+    def maybe(self, name: str, kind: type[T]) -> T | None:
+        value: Any = self.values.get(name)
+        require(
+            value is None or type(value) is kind or (kind is float and type(value) is int),
+            f"{self.path}: {name} must be {_KINDS.get(kind, 'an object')}, not "
+            f"{json.dumps(value)[:60]}.",
+        )
+        return value  # type: ignore[no-any-return]
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        if (value := self.maybe(name, kind)) is not None:
+            return value
+        if default is None:
+            raise InputError(f"{self.path} lacks {name}. Use the file as its tool saved it.")
+        return default
+
+    def part(self, name: str) -> "Fields":
+        return Fields(self.path, self.get(name, dict, {}))
+
+    def expect(self, name: str, value: Any, reason: str, default: Any = None) -> None:
+        """Refuse any other value of a setting. `default`, else `value`, stands for an absent one."""
+        found = self.get(name, type(value), value if default is None else default)
+        require(found == value, f"{self.path} has {name} {json.dumps(found)}. {reason}")
+
+
+def load_file(path: Path, load: Callable[[Path], T]) -> T:
+    try:
+        return load(path)
+    except Exception as error:  # each loader has many ways to fail on a damaged file
+        raise InputError(
+            f"{path} is damaged, is only a Git LFS pointer, or holds more than tensors and plain "
+            f"values ({type(error).__name__}). Download or save it again."
+        ) from error
+
+
+class Weights:
+    """A file's tensors. Each has to be taken, so that none is left out unnoticed."""
+
+    def __init__(self, path: Path, tensors: Mapping[str, Any]) -> None:
+        self.path, self.left = path, dict(tensors)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = self.left.pop(name, None)
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"{self.path} lacks the tensor {name}. Is it beside the right config?")
+        require(
+            tensor.shape == shape,
+            f"{self.path}: {name} has shape {tuple(tensor.shape)} where {shape} is expected. Is "
+            "it beside the right config?",
+        )
+        tensor = tensor.detach().float()
+        require(tensor.isfinite().all(), f"{self.path}: {name} holds NaN or infinity.")
+        return tensor
+
+    def usual(self, width: int, d_sae: int) -> dict[str, Tensor]:
+        """The four tensors as SAELens names and shapes them."""
+        return {
+            "W_enc": self.take("W_enc", width, d_sae).T,
+            "W_dec": self.take("W_dec", d_sae, width),
+            "b_enc": self.take("b_enc", d_sae),
+            "b_dec": self.take("b_dec", width),
+        }
+
+    def finish(self) -> None:
+        require(
+            not self.left,
+            f"{self.path} also holds {', '.join(map(str, self.left))[:200]}, which TempBench "
+            "would ignore. That could change the results, so it is not imported.",
+        )
+
+
+def ungated(W_enc: Tensor, r_mag: Tensor, b_mag: Tensor, b_gate: Tensor) -> dict[str, Tensor]:
+    """A gated encoder as JumpReLU: xW + b_gate > 0 just when eʳxW + b_mag > b_mag − eʳb_gate."""
+    gain = r_mag.exp()
+    return {"W_enc": W_enc * gain[:, None], "b_enc": b_mag, "threshold": b_mag - gain * b_gate}
+
+
+def assemble(
+    tensors: dict[str, Tensor], k: int | None, subtract_bias: bool, own: Fields | None = None
+) -> Portable:
+    """A TopK dictionary, or with no k a thresholded one. `own` is what `own_facts` wrote."""
+    d_sae, width = tensors["W_dec"].shape
+    window, n_layers = (own.get(name, int, 1) if own else 1 for name in ("window", "n_layers"))
+    slots = window * n_layers
+    require(k is None or 0 < k <= d_sae, f"k must be from 1 to the {d_sae} latents, not {k}.")
+    require(
+        slots > 0 and width % slots == 0 and (k or 0) % slots == 0,
+        f"A width of {width} and k of {k} do not divide among the config's {slots} slots.",
+    )
+    config = PortableConfig(
+        d_in=width // slots,
+        d_sae=d_sae,
+        k_pos=k // slots if k else 1,
+        window=window,
+        n_layers=n_layers,
+        selection="topk" if k else "threshold",
+        subtract_bias=subtract_bias,
+    )
+    return portable(config, **tensors)
+
+
+def own_facts(c: DictionaryConfig, origin: Origin) -> dict[str, Any]:
+    order = "positions from earliest to latest; within each, layers from lowest to highest"
+    shape = {"layer": c.layer, "window": c.window, "n_layers": c.n_layers}
+    return {"model": origin.model, **shape, "input_order": order}
+
+
+def layer_of(hook: str | None, path: Path) -> int | None:
+    """The block whose output a hook point is; None for a name that says nothing of use."""
+    name = hook or ""
+    if before := re.fullmatch(r"blocks\.([1-9]\d*)\.(?:hook_resid_pre|hook_in)", name):
+        return int(before[1]) - 1
+    block = r"(?:\w+\.)*(?:blocks|layers|h)\.(\d+)"
+    if after := re.fullmatch(rf"{block}(?:\.(?:hook_resid_post|hook_out|output))?", name):
+        return int(after[1])
+    require(
+        not re.search(rf"^{block}\.|(?<![a-z])(?:mlp|attn?|attention|embed|wte|transcoder)", name),
+        f"{path.parent} was trained on {name}. TempBench reads only the residual stream after a "
+        "block. Choose a dictionary trained there.",
+    )
+    return None

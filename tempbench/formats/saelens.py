@@ -1,0 +1,181 @@
+"""SAELens: `cfg.json` beside `sae_weights.safetensors`, from any release."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tempbench.dictionaries import Dictionary, build
+from tempbench.dictionaries.portable import as_portable
+from tempbench.dictionaries.tfa import HEADS, TFA, TFAConfig
+from tempbench.errors import require
+from tempbench.formats.common import (
+    OWN_KEY,
+    Converted,
+    Fields,
+    Foreign,
+    Origin,
+    Weights,
+    assemble,
+    layer_of,
+    load_file,
+    own_facts,
+    ungated,
+)
+
+WEIGHTS = "sae_weights.safetensors"
+ARCHITECTURES = ("standard", "topk", "jumprelu", "gated", "temporal")
+_ATTENTION = {"query": "q_target", "key": "k_ctx", "value": "v_ctx", "output": "c_proj"}
+
+
+def _their_name(name: str) -> str:
+    """Of a TFA's tensor."""
+    layer, _, part = name.partition(".")
+    return f"attn_layers.0.{_ATTENTION[layer]}.{part}" if part else name
+
+
+def _tfa_settings(tfa: TFA) -> dict[str, Any]:
+    """The one form of SAELens' `temporal` that is our TFA."""
+    return {
+        "n_heads": HEADS,
+        "n_attn_layers": 1,
+        "bottleneck_factor": tfa.config.d_sae // tfa.query.out_features,
+        "sae_diff_type": "topk",
+        "tied_weights": True,
+        "apply_b_dec_to_input": True,
+    }
+
+
+def _read_tfa(cfg: Fields, weights: Weights) -> Dictionary:
+    sizes = {name: cfg.get(name, int) for name in ("d_in", "d_sae", "kval_topk")}
+    with torch.device("meta"):
+        tfa = build(TFAConfig(d_in=sizes["d_in"], d_sae=sizes["d_sae"], k_pos=sizes["kval_topk"]))
+    assert isinstance(tfa, TFA)
+    for name, value in _tfa_settings(tfa).items():
+        cfg.expect(name, value, f"TempBench's TFA has {value}, so the codes would change.")
+    scale = 1.0
+    if cfg.get("normalize_activations", str, "none") != "none":
+        cfg.expect("normalize_activations", "constant_scalar_rescale", "TFA has one fixed scale.")
+        scale = cfg.get("activation_normalization_factor", float)
+    state = {name: weights.take(_their_name(name), *p.shape) for name, p in tfa.named_parameters()}
+    tfa.load_state_dict(state | {"scale": torch.tensor(float(scale))}, assign=True)
+    return tfa.requires_grad_(False)
+
+
+def _check_unscaled(cfg: Fields, weights: Weights, d_sae: int) -> None:
+    scaling = cfg.values.get("normalize_activations") or "none"
+    require(
+        scaling is not True and scaling != "expected_average_only_in",
+        f"{cfg.path} expects its input scaled by a factor that its files do not hold. In SAELens, "
+        "load it with SAE.from_pretrained, which folds the factor in, and call save_model.",
+    )
+    require(
+        scaling == "none",
+        f"{cfg.path} has normalize_activations {scaling}. TempBench feeds a dictionary the raw "
+        "activations, so the codes would change.",
+    )
+    if "scaling_factor" in weights.left:
+        require(
+            (weights.take("scaling_factor", d_sae) == 1).all(),
+            f"{weights.path} has a fine-tuned scaling_factor, which SAELens itself no longer loads.",
+        )
+
+
+def _read_sae(cfg: Fields, weights: Weights, architecture: str, own: Fields) -> Dictionary:
+    width, d_sae, k = cfg.get("d_in", int), cfg.get("d_sae", int), None
+    _check_unscaled(cfg, weights, d_sae)
+    # Before release 6, TopK was the standard architecture with another activation function.
+    field = "activation_fn_str" if "activation_fn_str" in cfg.values else "activation_fn"
+    if cfg.maybe(field, str) == "topk":
+        k = cfg.part("activation_fn_kwargs").get("k", int)
+    elif architecture == "topk":
+        k = cfg.maybe("k", int) or cfg.part("activation_fn_kwargs").get("k", int)
+    else:
+        cfg.expect(field, "relu", "TempBench has no such activation function.")
+    if architecture == "gated":
+        gate = [weights.take(name, d_sae) for name in ("r_mag", "b_mag", "b_gate")]
+        weights.left["b_enc"] = gate[1]
+        tensors = weights.usual(width, d_sae)
+        tensors |= ungated(tensors["W_enc"], *gate)
+    else:
+        tensors = weights.usual(width, d_sae)
+    if architecture == "jumprelu":
+        tensors["threshold"] = weights.take("threshold", d_sae)
+    if k and cfg.get("rescale_acts_by_decoder_norm", bool, False):
+        norms = tensors["W_dec"].norm(dim=1, keepdim=True).clamp(min=1e-12)
+        tensors["W_enc"], tensors["W_dec"] = tensors["W_enc"] * norms, tensors["W_dec"] / norms
+        tensors["b_enc"] = tensors["b_enc"] * norms[:, 0]
+    return assemble(tensors, k, cfg.get("apply_b_dec_to_input", bool, True), own)
+
+
+def read(path: Path) -> Foreign:
+    cfg = Fields.load(path.with_name("cfg.json"))
+    legacy = "metadata" not in cfg.values
+    about = cfg if legacy else cfg.part("metadata")
+    layer = layer_of(about.maybe("hook_name", str) or about.maybe("hook_point", str), path)
+    architecture = cfg.get("architecture", str, "standard" if legacy else None)
+    require(
+        architecture in ARCHITECTURES,
+        f"{cfg.path} has the architecture {architecture}; TempBench reads "
+        f"{', '.join(ARCHITECTURES)}. If it is a training checkpoint, call save_inference_model "
+        "in SAELens first.",
+    )
+    weights, own = Weights(path, load_file(path, safetensors.torch.load_file)), about.part(OWN_KEY)
+    if architecture == "temporal":
+        dictionary = _read_tfa(cfg, weights)
+    else:
+        dictionary = _read_sae(cfg, weights, architecture, own)
+    weights.finish()
+    # Early releases let TransformerLens centre the weights, and did not record it.
+    centred = about.part("model_from_pretrained_kwargs").get("center_writing_weights", bool, legacy)
+    layer = own.maybe("layer", int) if layer is None else layer
+    return Foreign(dictionary, "SAELens", path, about.maybe("model_name", str), layer, centred)
+
+
+def _convert_tfa(tfa: TFA) -> Converted:
+    require(
+        not tfa.config.positions,
+        "SAELens' TFA has no position encodings, so the codes of TFA-pos would change. Load it "
+        "with tempbench.load_dictionary instead.",
+    )
+    config = {
+        **_tfa_settings(tfa),
+        "architecture": "temporal",
+        "kval_topk": tfa.config.k_pos,
+        "normalize_activations": "constant_scalar_rescale",
+        "activation_normalization_factor": tfa.scale.item(),
+    }
+    return config, {_their_name(name): p for name, p in tfa.named_parameters()}
+
+
+def convert(dictionary: Dictionary, origin: Origin) -> Converted:
+    c, centred = dictionary.config, False
+    if isinstance(dictionary, TFA):
+        config, tensors = _convert_tfa(dictionary)
+    else:
+        sae = as_portable(dictionary, "SAELens")
+        config = {"apply_b_dec_to_input": sae.config.subtract_bias, "normalize_activations": "none"}
+        tensors = dict[str, Tensor](sae.named_parameters()) | {"W_enc": sae.W_enc.T}
+        centred = sae.config.centred
+        if sae.config.selection == "topk":
+            config |= {"architecture": "topk", "k": c.budget, "rescale_acts_by_decoder_norm": False}
+        else:
+            config["architecture"], tensors["threshold"] = "jumprelu", sae.threshold
+    metadata = {
+        # SAELens drops the metadata of any file that it takes to be older than this.
+        "sae_lens_version": "6.0.0",
+        "sae_lens_training_version": None,
+        "model_name": origin.model,
+        "hook_name": f"blocks.{c.layer}.hook_resid_post" if c.slots == 1 else None,
+        "hook_head_index": None,
+        "context_size": origin.context,
+        "prepend_bos": origin.prepend_bos,
+        "dataset_path": origin.data,
+        "exclude_special_tokens": True,
+        "model_from_pretrained_kwargs": {"center_writing_weights": True} if centred else {},
+        OWN_KEY: own_facts(c, origin),
+    }
+    shape = {"d_in": c.slots * c.d_in, "d_sae": c.d_sae, "reshape_activations": "none"}
+    return config | shape | {"dtype": "float32", "device": "cpu", "metadata": metadata}, tensors
