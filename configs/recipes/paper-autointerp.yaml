@@ -4,6 +4,6 @@ parameters:
 steps:
   - cache: {model: gemma-2-2b-it, layer: 13, data: fineweb, sequences: 24000, context: 32}
   - train: {arch: txc-base, window: 5, k_pos: 100, d_sae: 18432, steps: 3000}
-  - eval: {suite: features}
+  - eval: {suite: features, overlap: true}
   - judge: {rubric: explain}
   - report: {out: "${out}"}

@@ -31,6 +31,8 @@ class FeaturesConfig:
     """Drawn evenly from the run's cache; the same ones for every run of it."""
     examples: int = 12
     """Top windows to keep for each feature."""
+    overlap: bool = False
+    """Let a feature's top windows share tokens, as the paper does."""
     outliers: bool = True
     """Count the windows that hold an outlier token, as the paper does."""
 
@@ -41,10 +43,10 @@ class FeaturesConfig:
 class Survey:
     """A dictionary's running totals. Their size does not depend on the text read."""
 
-    def __init__(self, dictionary: Dictionary, examples: int) -> None:
+    def __init__(self, dictionary: Dictionary, examples: int, overlap: bool = False) -> None:
         c = dictionary.config
         self.dictionary, self.windows = dictionary, 0
-        self.top = metrics.TopWindows(c.n_latents, examples, c.window)
+        self.top = metrics.TopWindows(c.n_latents, examples, 1 if overlap else c.window)
         self._fired, self._total, self._kept = torch.zeros(3, c.n_latents, dtype=torch.float64)
         self._generator = torch.Generator().manual_seed(0)
 
@@ -118,7 +120,8 @@ class Features(Suite[FeaturesConfig]):
         return ((i, r) for i, r in enumerate(cache.rows()) if i in chosen and len(r.x) >= window)
 
     def _survey(self, run: Run, dictionary: Dictionary) -> Survey:
-        survey, manifest = Survey(dictionary, self.config.examples), run.activations().manifest
+        survey = Survey(dictionary, self.config.examples, self.config.overlap)
+        manifest = run.activations().manifest
         total = min(self.config.sequences, manifest.sequences)
         rows, again = tee(bar(run.work.name, total, "sequences", self._sample(run)))
         encoded = encode_each(dictionary, (row.x for _, row in again))

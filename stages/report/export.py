@@ -17,6 +17,8 @@ _LATEX = {
     "|": r"\textbar{}",
     "−": "$-$",
     "≥": r"$\geq$",
+    "≤": r"$\leq$",
+    "↑": r"$\uparrow$",
     "Δ": r"$\Delta$",
     "α": r"$\alpha$",
     "μ": r"$\mu$",

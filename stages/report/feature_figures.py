@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from textwrap import shorten
 
 import numpy as np
 from matplotlib import patheffects
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from stages.report.export import Listing, visible
-from stages.report.figures import CONTROL_COLOUR, Plot, Row, look, mark_smoke
+from stages.report.export import Listing
+from stages.report.figures import CONTROL_COLOUR, Plot, Row, drawable, look, mark_smoke
 
 PALETTE = ("#332288", "#88CCEE", "#44AA99", "#117733", "#999933", "#CC6677", "#882255", "#AA4499")
 MARKERS = "os^"
@@ -60,7 +59,7 @@ ORDER BY run, eval_id, feature
 
 
 def _name(row: Row) -> str:
-    return visible(f"{look(row['arch']).label}, run {row['run']}")
+    return f"{look(row['arch']).label}, run {drawable(row['run'], 44)}"
 
 
 def _clusters(rows: list[Row]) -> Figure:
@@ -74,7 +73,7 @@ def _clusters(rows: list[Row]) -> Figure:
     for i, number in enumerate(named):
         own = [row for row in rows if row["cluster"] == number]
         x, y = np.array([(row["x"], row["y"]) for row in own]).T
-        label = f"{i + 1}. {visible(own[0]['label'])[:60]} ({len(own):,})"
+        label = f"{i + 1}. {drawable(own[0]['label'], 60)} ({len(own):,})"
         marker, colour = MARKERS[i // len(PALETTE)], PALETTE[i % len(PALETTE)]
         axes.scatter(x, y, area, colour, marker=marker, linewidths=0, label=label)
         centre = float(np.median(x)), float(np.median(y))
@@ -87,7 +86,7 @@ def _clusters(rows: list[Row]) -> Figure:
             axes.scatter(
                 x, y, area, "#BBBBBB", marker=marker, lw=0.6 * noise, label=label, zorder=0
             )
-    title = f"{_name(rows[0])}\n{len(rows):,} explanations by {visible(rows[0]['judge'])}"
+    title = f"{_name(rows[0])}\n{len(rows):,} explanations by {drawable(rows[0]['judge'], 50)}"
     axes.set(xlabel="UMAP 1", ylabel="UMAP 2", xticks=[], yticks=[], title=title)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), markerscale=(25 / area) ** 0.5)
     return figure
@@ -105,13 +104,13 @@ def _exclusive(rows: list[Row]) -> Figure:
     image = axes.imshow(values, shades, vmin=0, vmax=1, aspect="auto", interpolation="none")
     axes.scatter(range(n), range(n), 3, "black", linewidths=0)
     tokens = [
-        visible(row["token"].strip(" ") or row["token"].replace(" ", "·"))[:14] for row in rows
+        drawable(row["token"].strip(" ") or row["token"].replace(" ", "·"), 14) for row in rows
     ]
     axes.set_xticks(range(n), tokens, rotation=90, size=7)
     names = [
         "none"
         if row["feature"] is None
-        else f"{shorten(visible(row['explanation'] or ''), 56, placeholder='…')}  #{row['feature']}"
+        else f"{drawable(row['explanation'] or '', 56)}  #{row['feature']}"
         for row in rows
     ]
     axes.set_yticks(range(n), names, size=7)
@@ -133,7 +132,7 @@ def _shapes(rows: list[Row]) -> Figure:
     axes.axhline(1 / window, ls="--", label=f"needs one token in one slot (1/{window})", **line)
     axes.axhline(first["untrained_survival"], ls=":", label="mean when untrained", **line)
     axes.set(
-        xlim=(0.9, window + 0.1), ylim=(0, 1.02), title=f"{_name(first)}: {len(rows):,} features"
+        xlim=(0.9, window + 0.1), ylim=(0, 1.02), title=f"{_name(first)}\n{len(rows):,} features"
     )
     axes.set(xlabel="effective span (positions)", ylabel="share of activation surviving a shuffle")
     figure.legend(loc="outside lower center", ncols=2)

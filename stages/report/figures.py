@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
 
 from stages.configs import shipped
+from stages.report.export import visible
+from stages.report.table import Table
 
 Row = dict[str, Any]
 
@@ -22,14 +25,15 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,
 }
 CONTROL_COLOUR = "#555555"
+SMOKE = "Smoke runs of under 1,000 steps: not for publication"
 
 
 class Plot(NamedTuple):
-    """Figures drawn from one query."""
+    """Figures, or tables, drawn from one query."""
 
     name: str
     sql: str
-    draw: Callable[[list[Row]], Iterator[tuple[str, Figure]]]
+    draw: Callable[[list[Row]], Iterator[tuple[str, Figure | Table]]]
     """Given at least one row, yields each figure with a suffix for its name, which may be empty."""
 
 
@@ -46,6 +50,13 @@ def look(arch: str) -> Look:
     return Look(entry["label"], entry["colour"], entry["marker"], list(table).index(arch))
 
 
+def drawable(text: str, longest: int = 400) -> str:
+    """A user's text as a label. What the font would draw as an empty box becomes an escape."""
+    font = get_font(findfont("DejaVu Sans"))
+    text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in visible(text))
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
 def without_smoke(rows: Sequence[Row]) -> list[Row]:
     """Smoke runs are drawn only if there is nothing else. `mark_smoke` then says so."""
     real = any(row["smoke"] is False for row in rows)
@@ -54,4 +65,4 @@ def without_smoke(rows: Sequence[Row]) -> list[Row]:
 
 def mark_smoke(figure: Figure, rows: Sequence[Row]) -> None:
     if any(row["smoke"] for row in rows):
-        figure.suptitle("Smoke runs of under 1,000 steps: not for publication", color="#D55E00")
+        figure.suptitle(SMOKE, color="#D55E00")

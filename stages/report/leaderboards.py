@@ -117,6 +117,10 @@ STEERED = {
     ),
 }
 
+_COUNTS = (
+    *("semantic", "mixed", "length_spurious", "firing", "clusters", "explained", "unexplained"),
+    *("unscored", "coherent_cells"),
+)
 _SCORES = """
 SELECT * FROM summary
 ORDER BY suite, model, cache, layer, data, settings, judge, protocol, variant, control
@@ -140,8 +144,10 @@ def spread(row: Row | None) -> str:
     if row["mean"] is None:
         return "no value"
     form = ".2g" if row["metric"] == "length_p" else ".3f" if abs(row["mean"]) < 10 else ".1f"
-    form = ".3g" if row["metric"] in ("semantic", "mixed", "length_spurious") else form
-    mean, low, high = (f"{row[name]:{form}}" for name in ("mean", "low", "high"))
+    mean, low, high = (
+        f"{round(row[name], 1):g}" if row["metric"] in _COUNTS else f"{row[name]:{form}}"
+        for name in ("mean", "low", "high")
+    )
     return mean if row["seeds"] == 1 or low == high else f"{mean} ({low} to {high})"
 
 

@@ -1,17 +1,28 @@
 """Figures 3, 4b, 5b, 6, 7 and 10 and Table 2 of the paper: one of each for every leaderboard."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from textwrap import fill, shorten
+from textwrap import fill
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stages.report.figures import CONTROL_COLOUR, Plot, Row, look, mark_smoke, without_smoke
-from stages.report.leaderboards import COMPARABLE, short_labels, title
+from stages.report.figures import (
+    CONTROL_COLOUR,
+    SMOKE,
+    Plot,
+    Row,
+    drawable,
+    look,
+    mark_smoke,
+    without_smoke,
+)
+from stages.report.leaderboards import COMPARABLE, short_labels, spread, title
+from stages.report.table import Table
 
 TIERS = {"semantic": "#009E73", "mixed": "#BBBBBB", "length_spurious": "#D55E00"}
 LINES = {"raw": "--", "prior": ":"}
@@ -66,8 +77,8 @@ def _bars(axes: Axes, entries: list[Entry], metric: str, label: str, base: float
                 marker = "s" if e.control == "pooled" else "o"
                 axes.plot(mean, y, marker, mfc="white", mec="black", ms=5, label=e.control)
             else:
-                spread = [[max(0, mean - row["low"])], [max(0, row["high"] - mean)]]
-                axes.barh(y, mean - base, 0.7, base, xerr=spread, color=e.colour)
+                whisker = [[max(0, mean - row["low"])], [max(0, row["high"] - mean)]]
+                axes.barh(y, mean - base, 0.7, base, xerr=whisker, color=e.colour)
                 axes.text(1.01, y, f"{mean:.3f}", va="center", transform=axes.get_yaxis_transform())
     labels = variant_labels([row for e in entries for row in e.rows])
     axes.set_yticks(list(places.values()), [labels[variant] for variant in places])
@@ -103,24 +114,6 @@ def _curves(axes: Axes, entries: list[Entry]) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def _grid(
-    entries: list[Entry], columns: list[str], name: Callable[[Row], str], digits: int
-) -> Figure:
-    """A shaded table of means."""
-    cells = [{name(row): row["mean"] for row in e.rows} for e in entries]
-    values = np.array([[own.get(column, np.nan) for column in columns] for own in cells])
-    figure = Figure(figsize=(4.5 + 0.17 * digits * len(columns), 2 + 0.28 * len(entries)))
-    axes = figure.subplots()
-    axes.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for (y, x), value in np.ndenumerate(values):
-        colour, text = "white" if value > 0.6 else "black", f"{value:.{digits}f}".removeprefix("0")
-        axes.text(x, y, text, ha="center", va="center", size=7, color=colour)
-    ticks = [shorten(column, 40, placeholder="…") for column in columns]
-    axes.set_xticks(range(len(columns)), ticks, rotation=45, ha="right", rotation_mode="anchor")
-    axes.set_yticks(range(len(entries)), [e.label for e in entries])
-    return figure
-
-
 def _blank(entries: list[Entry], width: float) -> Figure:
     return Figure(figsize=(width, max(3.6, 2 + 0.3 * sum(not e.control for e in entries))))
 
@@ -137,9 +130,19 @@ def _figure_6(entries: list[Entry]) -> Figure:
     entries = [e for e in entries if not (e.arch and e.control)]
     entries.sort(key=lambda e: (not e.arch, -np.mean([row["mean"] for row in e.rows])))
     tasks = sorted({row["task"] for row in entries[0].rows})
-    figure = _grid(entries, tasks[:MOST_TASKS], lambda row: row["task"], 2)
     cut = f" (the first {MOST_TASKS} of {len(tasks)} tasks)" if len(tasks) > MOST_TASKS else ""
-    figure.axes[0].set_title(f"ROC-AUC at 160 features{cut}")
+    tasks, cells = tasks[:MOST_TASKS], [{r["task"]: r["mean"] for r in e.rows} for e in entries]
+    values = np.array([[own.get(task, np.nan) for task in tasks] for own in cells])
+    figure = Figure(figsize=(4.5 + 0.34 * len(tasks), 2 + 0.28 * len(entries)))
+    axes = figure.subplots()
+    axes.imshow(values, cmap="Blues", vmin=0.5, vmax=1, aspect="auto")
+    for (y, x), value in np.ndenumerate(values):
+        colour, text = "white" if value > 0.8 else "black", f"{value:.2f}".removeprefix("0")
+        axes.text(x, y, text, ha="center", va="center", size=7, color=colour)
+    ticks = [drawable(task, 40) for task in tasks]
+    axes.set_xticks(range(len(tasks)), ticks, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(entries)), [e.label for e in entries])
+    axes.set_title(f"ROC-AUC at 160 features{cut}")
     return figure
 
 
@@ -154,11 +157,12 @@ def _detection(entries: list[Entry]) -> Figure:
     return figure
 
 
-def _table_2(entries: list[Entry]) -> Figure:
-    def name(row: Row) -> str:
-        return f"{row['metric'].upper().replace('_', '-')}, S = {row['budget']}"
-
-    return _grid(entries, [name(row) for row in entries[0].rows], name, 3)
+def _table_2(entries: list[Entry]) -> Table:
+    cells = [{(r["metric"], r["budget"]): spread(r) for r in e.rows} for e in entries]
+    columns = sorted({column for own in cells for column in own})
+    names = [f"{metric.upper().replace('_', '-')}, S = {budget}" for metric, budget in columns]
+    lines = [[e.label, *map(own.get, columns)] for e, own in zip(entries, cells, strict=True)]
+    return Table(["dictionary or control", *names], lines, "Table 2: detection with S features")
 
 
 def _figure_10(entries: list[Entry]) -> Figure:
@@ -178,28 +182,28 @@ def _figure_10(entries: list[Entry]) -> Figure:
     return figure
 
 
-def _draw(
-    figure_of: Callable[[list[Entry]], Figure], rows: list[Row]
-) -> Iterator[tuple[str, Figure]]:
+_Maker = Callable[[list[Entry]], Figure | Table]
+
+
+def _draw(make: _Maker, rows: list[Row]) -> Iterator[tuple[str, Figure | Table]]:
     boards = [
         without_smoke(list(g)) for _, g in groupby(rows, lambda r: [r[n] for n in COMPARABLE])
     ]
     boards = [board for board in boards if any(row["arch"] for row in board)]
     for board in boards:
-        figure = figure_of(_entries(board))
         seeds = " or ".join(map(str, sorted({row["seeds"] for row in board if row["arch"]})))
-        about = (
-            f"{title(board[0])}. Means over {seeds} seed(s); any whisker or band is their range."
-        )
-        figure.supxlabel(fill(about, int(15 * figure.get_figwidth())), size=7.5)
-        mark_smoke(figure, board)
+        over = "One seed" if seeds == "1" else f"Means over {seeds} seeds, with their range"
+        about = f"{title(board[0])}. {over}."
+        if isinstance(made := make(_entries(board)), Table):
+            made = replace(made, notes=[about, *[SMOKE] * any(row["smoke"] for row in board)])
+        else:
+            made.supxlabel(fill(drawable(about), int(15 * made.get_figwidth())), size=7.5)
+            mark_smoke(made, board)
         partial_panel = board[0]["data"].startswith("PARTIAL")
-        yield board[0]["data"] if len(boards) > 1 or partial_panel else "", figure
+        yield board[0]["data"] if len(boards) > 1 or partial_panel else "", made
 
 
-def _plot(
-    name: str, figure_of: Callable[[list[Entry]], Figure], suite: str, condition: str
-) -> Plot:
+def _plot(name: str, make: _Maker, suite: str, condition: str) -> Plot:
     board = ", ".join(COMPARABLE)
     sql = f"""\
 SELECT {board},
@@ -209,14 +213,16 @@ WHERE suite = '{suite}' AND mean IS NOT NULL AND {condition}
 ORDER BY {board},
          variant, control NULLS FIRST, task, metric, budget
 """
-    return Plot(name, sql, partial(_draw, figure_of))
+    return Plot(name, sql, partial(_draw, make))
 
 
 _MEANS = "task IS NULL AND coalesce(budget, 5) >= 5"
-FIGURE_3 = _plot("figure-3", _figure_3, "probing", _MEANS)
-FIGURE_4B = _plot("figure-4b", _detection, "backtracking", "metric = 'pr_auc' AND budget = 8")
-FIGURE_5B = _plot("figure-5b", _detection, "misalignment", "metric = 'pr_auc' AND budget = 16")
-FIGURE_6 = _plot("figure-6", _figure_6, "probing", "task != 'all tasks' AND budget = 160")
-FIGURE_7 = _plot("figure-7", _figure_7, "probing", _MEANS)
-FIGURE_10 = _plot("figure-10", _figure_10, "preference", "task IS NULL")
-TABLE_2 = _plot("table-2", _table_2, "backtracking", "metric IN ('pr_auc', 'roc_auc')")
+PLOTS = [
+    _plot("figure-3", _figure_3, "probing", _MEANS),
+    _plot("figure-4b", _detection, "backtracking", "metric = 'pr_auc' AND budget = 8"),
+    _plot("figure-5b", _detection, "misalignment", "metric = 'pr_auc' AND budget = 16"),
+    _plot("figure-6", _figure_6, "probing", "task != 'all tasks' AND budget = 160"),
+    _plot("figure-7", _figure_7, "probing", _MEANS),
+    _plot("figure-10", _figure_10, "preference", "task IS NULL"),
+    _plot("table-2", _table_2, "backtracking", "metric IN ('pr_auc', 'roc_auc')"),
+]

@@ -35,10 +35,10 @@ def surviving(codes: Codes, after: Codes) -> Tensor:
 
 
 class TopWindows:
-    """Each latent's strongest windows so far (G.1), of which no two share a token."""
+    """Each latent's strongest windows so far (G.1), whose starts lie at least `gap` apart."""
 
-    def __init__(self, latents: int, count: int, window: int) -> None:
-        self._window = window
+    def __init__(self, latents: int, count: int, gap: int) -> None:
+        self._gap = gap
         self.values = torch.zeros(count, latents)
         """In falling order; 0 where there is no window yet."""
         self.places = torch.zeros(count, latents, 2, dtype=torch.long)
@@ -54,7 +54,7 @@ class TopWindows:
             best, start = dense.max(0, keepdim=True)
             values.append(best)
             places.append(torch.stack([torch.full_like(start, sequence), start], -1))
-            dense.masked_fill_((torch.arange(len(dense))[:, None] - start).abs() < self._window, 0)
+            dense.masked_fill_((torch.arange(len(dense))[:, None] - start).abs() < self._gap, 0)
         ranked, order = torch.cat(values).sort(dim=0, descending=True, stable=True)
         self.values[:, live] = ranked[: len(self.values)]
         self.places[:, live] = torch.cat(places)[order[: len(self.values)], torch.arange(len(live))]

@@ -1,5 +1,6 @@
 """`report --out`: a static site that opens from disk, with the query behind all that it shows."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -8,25 +9,31 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from stages.configs import shipped
 from stages.progress import log
+from stages.report import readouts
 from stages.report.export import Listing, cell_text, table_of, to_latex, to_markdown
-from stages.report.feature_figures import TABLE_1
-from stages.report.figures import Plot
-from stages.report.folder import PLOTS, write_figures
-from stages.report.leaderboards import BOARDS, leaderboards
-from stages.report.site import browsers, overview, training
+from stages.report.feature_figures import FEATURES, TABLE_1
+from stages.report.figure_2 import FIGURE_2
+from stages.report.figure_13 import FIGURE_13
+from stages.report.figures import STYLE, Plot
+from stages.report.leaderboards import leaderboards
+from stages.report.site import browsers, overview, runs
 from stages.report.site.publish import publish
+from stages.report.steering import STEERING
 from stages.report.table import Table
 from store import Store
 from tempbench.errors import require
 
-LISTINGS = {"preference": [TABLE_1]}
+PLOTS = [FIGURE_2, *readouts.PLOTS, *STEERING, *FEATURES]
+"""Each goes on the pages of the suites that its query names."""
 
-_PROTOCOLS = (
-    "SELECT DISTINCT suite, model, data, settings, judge, protocol FROM summary ORDER BY ALL"
-)
+_PROTOCOLS = """
+SELECT DISTINCT suite, model, data, settings, judge, protocol FROM summary ORDER BY ALL NULLS FIRST
+"""
 
 
 class Exhibit(NamedTuple):
@@ -37,6 +44,11 @@ class Exhibit(NamedTuple):
     tables: Sequence[Table] = ()
     figures: Sequence[str] = ()
 
+    @property
+    def caption(self) -> str:
+        number = self.name.replace("-", " ").capitalize() * any(map(str.isdigit, self.name))
+        return ": ".join(filter(None, [number, shipped("report")["captions"].get(self.name)]))
+
 
 class _Draft:
     def __init__(self, store: Store, folder: Path) -> None:
@@ -46,36 +58,51 @@ class _Draft:
         (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_text(text, "utf-8")
 
-    def tables(self, name: str, sql: str, tables: Sequence[Table]) -> Exhibit:
+    def exhibit(
+        self, name: str, sql: str, tables: Sequence[Table], figures: Sequence[str] = ()
+    ) -> list[Exhibit]:
+        """Nothing, if there is nothing to show."""
+        if not (tables := [table for table in tables if table.rows]) and not figures:
+            return []
         self.write(f"{name}.sql", sql)
         self.write(f"{name}.csv", table_of(self.store.select(sql)).to_csv())
-        self.write(f"{name}.tex", "\n".join(map(to_latex, tables)))
-        self.write(f"{name}.md", "\n".join(map(to_markdown, tables)))
-        return Exhibit(name, sql, tables)
+        if tables:
+            self.write(f"{name}.tex", "\n".join(map(to_latex, tables)))
+            self.write(f"{name}.md", "\n".join(map(to_markdown, tables)))
+        return [Exhibit(name, sql, tables, figures)]
 
     def listing(self, listing: Listing) -> list[Exhibit]:
         table = table_of(self.store.select(listing.sql), listing.title)
-        return [self.tables(listing.name, listing.sql, [table])] if table.rows else []
+        return self.exhibit(listing.name, listing.sql, [table])
 
-    def figures(self, plot: Plot) -> list[Exhibit]:
-        names = write_figures(self.store, plot, self.folder)
-        return [Exhibit(plot.name, plot.sql, figures=names)] if names else []
+    def plot(self, plot: Plot) -> list[Exhibit]:
+        rows, tables, names = self.store.select(plot.sql), [], list[str]()
+        for suffix, drawn in plot.draw(rows) if rows else ():
+            if isinstance(drawn, Table):
+                tables.append(drawn)
+                continue
+            name = re.sub(r"[^\w.]+", "-", f"{plot.name} {suffix}", flags=re.ASCII)[:120].strip("-")
+            names.append(f"{name}-{len(names)}" if name in names else name)
+            for kind in ("png", "svg", "pdf"):
+                drawn.savefig(self.folder / f"{names[-1]}.{kind}")
+                drawn.set_layout_engine("none")  # the first layout serves for all
+        return self.exhibit(plot.name, plot.sql, tables, names)
 
     def suites(self) -> dict[str, list[Exhibit]]:
-        """A figure goes with the suites that its query names; if it names none, with `other`."""
-        found: dict[str, list[Exhibit]] = {suite: [] for suite in [*BOARDS, "other"]}
+        found: dict[str, list[Exhibit]] = {suite: [] for suite in shipped("report")["pages"]}
         for row in self.store.select(_PROTOCOLS):
             suite, protocol = row["suite"], row["protocol"]
             sql = f"SELECT * FROM summary\nWHERE protocol = '{protocol}'\nORDER BY ALL\n"
             boards = leaderboards(self.store, [protocol])
-            found[suite].append(self.tables(f"{suite}-{protocol[:8]}", sql, boards))
-        for suite, listings in LISTINGS.items():
-            found[suite] += [exhibit for own in listings for exhibit in self.listing(own)]
+            found[suite] += self.exhibit(f"{suite}-{protocol[:8]}", sql, boards)
+        found["preference"] += self.listing(TABLE_1)
+        scored = {suite: exhibits for suite, exhibits in found.items() if exhibits}
         for plot in PLOTS:
-            drawn = self.figures(plot)
-            for suite in [suite for suite in BOARDS if f"'{suite}'" in plot.sql] or ["other"]:
-                found[suite] += drawn
-        return {suite: exhibits for suite, exhibits in found.items() if exhibits}
+            suites = [suite for suite in scored if f"'{suite}'" in plot.sql]
+            drawn = self.plot(plot) if suites else []
+            for suite in suites:
+                scored[suite] += drawn
+        return scored
 
     def menu(self, name: str, choices: Iterable[browsers.Choice]) -> dict[str, str]:
         """Each data file, with its label."""
@@ -86,45 +113,45 @@ class _Draft:
         return labels
 
     def pages(self) -> None:
-        suites, (scores, gaps) = self.suites(), overview.overview(self.store)
-        summary = [self.tables("overview", overview.SQL, [scores])] if scores.rows else []
-        curves = [*self.figures(training.CURVES), *self.listing(training.RUNS)]
-        pages: dict[str, tuple[str, str, dict[str, Any]]] = {
-            "index": (
-                "Overview",
-                "index",
-                {"exhibits": [*summary, *self.figures(overview.FIGURE_1C)], "gaps": gaps},
-            ),
-            **{f"suite-{s}": (s.title(), "page", {"exhibits": own}) for s, own in suites.items()},
-            "runs": ("Runs", "runs", {"exhibits": curves, "runs": training.provenance(self.store)}),
-            "features": (
-                "Feature browser",
-                "features",
-                {"menu": self.menu("features", browsers.features(self.store))},
-            ),
-            "generations": (
-                "Generations",
-                "generations",
-                {"menu": self.menu("generations", browsers.generations(self.store))},
-            ),
+        words, (scores, gaps) = shipped("report")["pages"], overview.overview(self.store)
+        summary = [
+            *self.exhibit("overview", overview.SQL, [scores]),
+            *self.plot(overview.FIGURE_1C),
+        ]
+        pages: dict[str, dict[str, Any]] = {
+            "index": {"title": "Overview", "exhibits": summary, "gaps": gaps},
+            **{f"suite-{s}": words[s] | {"exhibits": own} for s, own in self.suites().items()},
+            "features": {
+                "title": "Feature browser",
+                "menu": self.menu("features", browsers.features(self.store)),
+            },
+            "generations": {
+                "title": "Generations",
+                "menu": self.menu("generations", browsers.generations(self.store)),
+            },
+            "runs": {
+                "title": "Runs",
+                "exhibits": [*self.plot(FIGURE_13), *self.listing(runs.RUNS)],
+                "runs": runs.provenance(self.store),
+            },
         }
         loader = PackageLoader(__package__)
         jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
         jinja.filters["cell"] = cell_text
         shared = {
-            "titles": {name: title for name, (title, *_) in pages.items()},
+            "titles": {name: values["title"] for name, values in pages.items()},
             "made": f"TempBench {version('tempbench')} on {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         }
-        for name, (_, template, values) in pages.items():
-            page = jinja.get_template(f"{template}.html").render(shared | values, page=name)
-            self.write(f"{name}.html", page)
+        for name, values in pages.items():
+            template = jinja.get_template("page.html" if "about" in values else f"{name}.html")
+            self.write(f"{name}.html", template.render(shared | values, page=name))
         shutil.copytree(Path(__file__).parent / "assets", self.folder / "assets")
 
 
 def write_report(store: Store, out: Path) -> None:
     """The site is made apart and then copied, so a failure leaves an earlier one as it was."""
     require(out.is_dir() or not out.exists(), f"{out} is a file. Give --out a folder.")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, matplotlib.rc_context(STYLE):
         if not store.exists():
             with (store := Store(Path(scratch) / "store")).transaction():
                 pass

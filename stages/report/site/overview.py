@@ -7,159 +7,218 @@ from itertools import groupby
 from textwrap import fill
 from typing import NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stages.configs import FOLDER
-from stages.report.export import visible
-from stages.report.figures import CONTROL_COLOUR, Plot, Row, look, mark_smoke, without_smoke
-from stages.report.leaderboards import BOARDS, Column, short_labels, spread, title
+from stages.configs import shipped
+from stages.report.figures import (
+    CONTROL_COLOUR,
+    Plot,
+    Row,
+    drawable,
+    look,
+    mark_smoke,
+    without_smoke,
+)
+from stages.report.leaderboards import Column, short_labels, spread, title
 from stages.report.table import Table
 from store import Store
 
-STEERED = {"backtracking": "delta_gc", "misalignment": "delta_align"}
+MOST_SETS = 6
+"""Of one task's datasets and settings. Its suite's page has the rest."""
 _INPUTS = ("data", "model", "adapter", "cohort", "questions")
 """The settings that a key takes by content, and `settings` therefore leaves out."""
+_TRAINING = ("k_pos", "d_sae", "steps", "batch_size", "lr", "warmup_steps", "skip_outliers")
+"""The settings that every architecture takes."""
 
 
 class Task(NamedTuple):
+    name: str
     verb: str
     suite: str
     column: Column
-
-    @property
-    def heading(self) -> str:
-        arrow = "↓" if BOARDS[self.suite].lower_is_better else "↑"
-        return f"{self.suite}: {self.column.heading} {arrow}"
-
-    def has(self, row: Row) -> bool:
-        column = Column(row["metric"], row["budget"], row["task"])
-        return (row["suite"], column) == (self.suite, self.column)
+    """Higher is better."""
+    recipe: str
 
 
-# The suite `features` describes a dictionary: no value of it is better than another.
-TASKS = [Task("eval", s, board.columns[0]) for s, board in BOARDS.items() if s != "features"]
-TASKS += [Task("steer", suite, Column(metric)) for suite, metric in STEERED.items()]
+# `features` only describes a dictionary. `ce_recovered` covers the same positions and layer for
+# every architecture, which `fvu` does not.
+TASKS = [
+    Task("Reconstruction", "eval", "core", Column("ce_recovered"), "demo"),
+    Task("Denoising", "eval", "denoising", Column("r2_global"), "synthetic"),
+    Task("Coupling", "eval", "coupling", Column("gauc"), "synthetic"),
+    Task("Probing", "eval", "probing", Column("auc_bar"), "paper-probing"),
+    Task("Preference", "eval", "preference", Column("semantic_mass"), "paper-preference"),
+    Task(
+        "Detecting backtracking", "eval", "backtracking", Column("pr_auc", 8), "paper-backtracking"
+    ),
+    Task(
+        "Inducing backtracking", "steer", "backtracking", Column("delta_gc"), "paper-backtracking"
+    ),
+    Task(
+        "Detecting misalignment", "eval", "misalignment", Column("pr_auc", 16), "paper-misalignment"
+    ),
+    Task(
+        "Steering alignment", "steer", "misalignment", Column("delta_align"), "paper-misalignment"
+    ),
+]
 SQL = f"""\
 SELECT * FROM summary
 WHERE mean IS NOT NULL AND task IS NULL
     AND metric IN ({", ".join(sorted({repr(task.column.metric) for task in TASKS}))})
-ORDER BY protocol, cache, layer, variant, control
+ORDER BY data, protocol, cache, layer, variant, control
 """
 
 
 class Standing(NamedTuple):
-    """One task's comparable scores: of those in the store, the set with most architectures."""
+    """Scores on one task that can be compared."""
 
+    task: Task
     best: dict[str, Row]
     """Each architecture's best cell, by its mean over seeds."""
     cells: list[Row]
-    controls: dict[str, list[float]]
+    controls: dict[str, list[Row]]
+
+    @property
+    def first(self) -> Row:
+        return next(iter(self.best.values()))
+
+    @property
+    def measured_on(self) -> str:
+        return title(self.first).split(": ", 1)[1]
 
 
-def _standing(task: Task, rows: list[Row]) -> Standing:
-    groups = groupby(filter(task.has, rows), lambda r: (r["protocol"], r["cache"], r["layer"]))
-
-    def fullness(group: list[Row]) -> tuple[bool, int, int]:
-        own = [row for row in group if not row["control"]]
-        return any(not r["smoke"] for r in own), len({r["arch"] for r in own}), len(own)
-
-    group = max((without_smoke(list(own)) for _, own in groups), key=fullness, default=[])
-    cells, controls = [row for row in group if not row["control"]], dict[str, list[float]]()
-    ranked = sorted(cells, key=lambda r: r["mean"], reverse=BOARDS[task.suite].lower_is_better)
-    best = dict(sorted({r["arch"]: r for r in ranked}.items(), key=lambda e: look(e[0]).order))
-    for row in group:
-        if row["control"] and row["variant"] in (None, *(r["variant"] for r in best.values())):
-            controls.setdefault(row["control"], []).append(row["mean"])
-    return Standing(best, cells, controls)
+def _standings(task: Task, rows: list[Row]) -> list[Standing]:
+    """Those with most architectures come first."""
+    wanted, found = (task.suite, task.column), []
+    own = (r for r in rows if (r["suite"], Column(r["metric"], r["budget"])) == wanted)
+    for _, group in groupby(own, lambda row: (row["protocol"], row["cache"], row["layer"])):
+        kept, controls = without_smoke(list(group)), dict[str, list[Row]]()
+        cells = sorted((row for row in kept if not row["control"]), key=lambda row: row["mean"])
+        best = dict(sorted({r["arch"]: r for r in cells}.items(), key=lambda e: look(e[0]).order))
+        for row in kept:
+            if row["control"] and row["variant"] in (None, *(r["variant"] for r in best.values())):
+                controls.setdefault(row["control"], []).append(row)
+        found += [Standing(task, best, cells, controls)] * bool(best)
+    return sorted(found, key=lambda s: (s.first["smoke"], -len(s.best), -len(s.cells)))
 
 
-def _panel(figure: Figure, place: tuple[int, int, int], task: Task, standing: Standing) -> None:
-    axes, best = figure.add_subplot(*place), list(standing.best.values())
-    for y, row in enumerate(best):
+def _panel(axes: Axes, standing: Standing) -> None:
+    for y, row in enumerate(standing.best.values()):
         style = look(row["arch"])
         axes.plot((row["low"], row["high"]), (y, y), color=style.colour)
         axes.plot(row["mean"], y, style.marker, color=style.colour)
-    for y, values in enumerate(standing.controls.values(), len(best)):
-        axes.plot(values, [y] * len(values), "|", color=CONTROL_COLOUR, ms=9, mew=1.3)
+    for y, rows in enumerate(standing.controls.values(), len(standing.best)):
+        colours = [look(row["arch"]).colour if row["arch"] else CONTROL_COLOUR for row in rows]
+        axes.scatter([row["mean"] for row in rows], [y] * len(rows), 80, colours, marker="|")
     names = [look(arch).label for arch in standing.best] + [f"({c})" for c in standing.controls]
     axes.set_yticks(range(len(names)), names)
     axes.grid(axis="y", color="#EEEEEE")
+    axes.set(axisbelow=True, ylim=(len(names) - 0.5, -0.5), xmargin=0.1)
     axes.locator_params("x", nbins=4)
-    axes.set(ylim=(len(names) - 0.5, -0.5), xlabel=task.heading.split(": ")[1], xmargin=0.1)
-    about = fill(visible(title(best[0])), 48, max_lines=3, placeholder="…")
-    axes.set_title(about, size=7.5, loc="left")
+    axes.set_xlabel(standing.task.column.heading)
+    about = fill(drawable(standing.measured_on), 44, max_lines=2, placeholder="…")
+    axes.set_title(standing.task.name, loc="left", pad=6 + 8.5 * len(about.splitlines()))
+    above = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "bottom"}
+    axes.annotate(about, (0, 1), (0, 2), size=6.5, color=CONTROL_COLOUR, **above)
 
 
 def _draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:
-    filled = {task: s for task in TASKS if (s := _standing(task, rows)).best}
-    if filled:
-        columns, lines = min(len(filled), 3), -(-len(filled) // 3)
-        figure = Figure(figsize=(max(5.5, 3.6 * columns), 2.5 * lines + 0.4))
-        for i, pair in enumerate(filled.items(), 1):
-            _panel(figure, (lines, columns, i), *pair)
-        note = "Each architecture's best cell: mean and range over seeds. Controls are in brackets."
+    if shown := [standing for task in TASKS for standing in _standings(task, rows)[:MOST_SETS]]:
+        columns, lines = min(3, len(shown)), -(-len(shown) // 3)
+        height = 1.2 + 0.18 * max(len(s.best) + len(s.controls) for s in shown)
+        figure = Figure(figsize=(max(5.5, 3.6 * columns), height * lines + 0.5))
+        for i, standing in enumerate(shown, 1):
+            _panel(figure.add_subplot(lines, columns, i), standing)
+        note = "Each architecture's best config: mean and range over seeds. Controls in brackets."
         figure.supxlabel(note, size=8, color=CONTROL_COLOUR)
-        mark_smoke(figure, [row for standing in filled.values() for row in standing.best.values()])
+        mark_smoke(figure, [standing.first for standing in shown])
         yield "", figure
 
 
 FIGURE_1C = Plot("figure-1c", SQL, _draw)
 
 
-def _fill(store: Store, task: Task, arch: str, like: Row, runs: list[Row]) -> str:
-    """The command that scores an architecture just as the row `like` was."""
-    own = [r for r in runs if (r["arch"], r["cache"]) == (arch, like["cache"])]
-    own = [r for r in own if r["layer"] == like["layer"]]
+def _assignments(settings: Row) -> Iterator[str]:
+    for name, value in settings.items():
+        yield from (
+            "--set",
+            f"{name}={','.join(map(str, value)) if isinstance(value, list) else value}",
+        )
+
+
+def _fill(store: Store, standing: Standing, arch: str, runs: list[Row]) -> str | None:
+    """The command that scores an architecture as the others were; None if it has no such run."""
+    task, like, commands = standing.task, standing.first, []
+    own = [
+        r for r in runs if r["arch"] == arch and all(r[n] == like[n] for n in ("cache", "layer"))
+    ]
     if not (names := [r["run"] for r in own if like["smoke"] or not r["smoke"]]):
-        layer = ["--layer", str(like["layer"])] * bool(like["model"])
-        return shlex.join(["tempbench", "train", arch, "--cache", like["cache"], *layer])
+        [cache] = store.select("SELECT layers FROM caches WHERE cache = ?", like["cache"])
+        reach = shipped("locked_archs")[arch].get("defaults", {}).get("n_layers", 1) // 2
+        if not {like["layer"] - reach, like["layer"] + reach} <= set(cache["layers"]):
+            return None
+        given = dict(word.split("=", 1) for word in like["variant"].split()[1:])
+        settings = {"layer": like["layer"]} | {n: given[n] for n in _TRAINING if n in given}
+        names = [f"{arch}-{like['variant'].split('cache=')[-1][:6]}-L{like['layer']}"]
+        start = ["train", arch, "--name", *names, "--cache", like["cache"]]
+        commands.append([*start, *_assignments(settings)])
     sql = "SELECT config FROM evaluations WHERE protocol = ? AND run IS NOT NULL LIMIT 1"
-    config = json.loads(store.select(sql, like["protocol"])[0]["config"])
-    words = ["--judge", like["judge"]] if task.verb == "steer" else []
-    for name, value in config.items():
-        if value is not None and (name in _INPUTS or f" {name}=" in f" {like['settings']}"):
-            text = ",".join(map(str, value)) if isinstance(value, list) else value
-            words += ["--set", f"{name}={text}"]
-    return shlex.join(["tempbench", task.verb, task.suite, *names, *words])
+    settings = {
+        name: value
+        for name, value in json.loads(store.select(sql, like["protocol"])[0]["config"]).items()
+        if value is not None and (name in _INPUTS or f" {name}=" in f" {like['settings']}")
+    }
+    judge = ["--judge", like["judge"]] * (task.verb == "steer")
+    commands.append([task.verb, task.suite, *names, *judge, *_assignments(settings)])
+    return " && ".join(shlex.join(["tempbench", *words]) for words in commands)
 
 
-def _range(values: list[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{value:.3f}" for value in (min(values), max(values))))
+def _first_commands(task: Task, runs: list[Row]) -> list[str]:
+    """For a task with no score: on the store's own runs, if any reads a model, or from scratch."""
+    suits = task.recipe != "synthetic" and any(run["model"] for run in runs)
+    return [*[f"tempbench {task.verb} {task.suite}"] * suits, f"tempbench run {task.recipe}"]
+
+
+def _range(rows: list[Row]) -> str:
+    means = [row["mean"] for row in rows]
+    return " to ".join(dict.fromkeys(f"{value:.3f}" for value in (min(means), max(means))))
 
 
 def overview(store: Store) -> tuple[Table, Table]:
     """The scores, and the gaps in them."""
     rows, runs = store.select(SQL), store.select("FROM runs WHERE status = 'done' ORDER BY run")
     archs = sorted({run["arch"] for run in runs}, key=lambda arch: look(arch).order)
-    lines, gaps, chosen = [], list[list[object]](), []
+    lines, gaps, notes = [], list[list[object]](), []
     for task in TASKS:
-        best, cells, controls = _standing(task, rows)
-        if not best:
-            recipe = f"paper-{task.suite}"
-            commands = [f"tempbench {task.verb} {task.suite}"]
-            commands += [f"tempbench run {recipe}"] * (FOLDER / f"recipes/{recipe}.yaml").is_file()
-            gaps.append([task.heading, "all", commands])
-            continue
-        first, line = next(iter(best.values())), []
-        labels, _ = short_labels({cell["variant"] for cell in cells})
-        for arch in archs:
-            if arch not in best:
-                gaps.append(
-                    [task.heading, look(arch).label, [_fill(store, task, arch, first, runs)]]
-                )
-            row, count = best.get(arch), sum(cell["arch"] == arch for cell in cells)
-            smoke = " (smoke)" * bool(row and row["smoke"])
-            line.append((spread(row) or "–") + smoke + "*" * (count > 1))
-            if row and count > 1:
-                chosen.append(f"{task.suite}: {labels[row['variant']]}, of {count}")
-        floors = "; ".join(f"{name} {_range(values)}" for name, values in controls.items())
-        lines.append([task.heading, *line, floors, title(first).split(": ", 1)[1]])
-    notes = ["Means over seeds, with their range if there are several."]
-    notes += [f"* The best of several configs, which flatters it. {'; '.join(chosen)}."] * bool(
-        chosen
+        if not (standings := _standings(task, rows)):
+            gaps.append([task.name, "all", _first_commands(task, runs)])
+        if len(standings) > MOST_SETS:
+            notes.append(f"{task.name} has {len(standings) - MOST_SETS} more on its own page.")
+        for standing in standings[:MOST_SETS]:
+            labels, _ = short_labels({cell["variant"] for cell in standing.cells})
+            cells, chosen = [], []
+            for arch in archs:
+                row, count = standing.best.get(arch), sum(c["arch"] == arch for c in standing.cells)
+                if row:
+                    cells.append(spread(row) + " (smoke)" * row["smoke"] + "*" * (count > 1))
+                    chosen += [f"{labels[row['variant']]}, of {count}"] * (count > 1)
+                elif command := _fill(store, standing, arch, runs):
+                    cells.append("–")
+                    gaps.append([task.name, look(arch).label, [command]])
+                else:
+                    cells.append("n/a")
+            controls = "; ".join(f"{n} {_range(own)}" for n, own in standing.controls.items())
+            lines.append([task.name, task.column.heading, *cells, controls, standing.measured_on])
+            best_of = f"* {task.name}, {standing.first['data']}: {'; '.join(chosen)}."
+            notes += [best_of] * bool(chosen)
+    about = (
+        "Higher is better. Means over seeds, with their range if there are several; each task's "
+        "page says more about which differences are noise. A star marks the best of several "
+        "configs, which flatters it. n/a: the cache lacks the layers that it reads."
     )
-    columns = ["task", *(look(arch).label for arch in archs), "controls", "measured on"]
+    columns = ["task", "score", *(look(arch).label for arch in archs), "controls", "measured on"]
     return (
-        Table(columns, lines, "Architectures against tasks", notes),
+        Table(columns, lines, "Architectures against tasks", [about, *notes]),
         Table(["task", "architecture", "command"], gaps, "Gaps"),
     )
