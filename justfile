@@ -19,6 +19,7 @@ format:
 ci:
     bash .ci/run
 
-# Time the training step against dense autograd
-bench:
-    ./run python benchmarks/step.py
+# Time training and caching against dense autograd, SAELens and sparsify
+bench *cases:
+    ./run python .ci/peers.py .venv-peers
+    .venv-peers/bin/python benchmarks/speed.py {{cases}}

@@ -50,7 +50,7 @@ class _Loader(yaml.BaseLoader):
             for item in node.value:
                 self._expand(item, depth + 1)
         elif isinstance(node, yaml.MappingNode):
-            for key, value in node.value:
+            for _, value in node.value:
                 self._expand(value, depth + 1)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:

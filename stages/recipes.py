@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stages import cache, judge, steer, train
+from stages.ahead import stretch, work_ahead
 from stages.autointerp.explain import ExplainConfig, explain, explain_calls, explains
 from stages.cache.text import CacheConfig
 from stages.configs import FOLDER
@@ -20,6 +21,7 @@ from stages.eval import evaluate_runs, make_suite, named_runs
 from stages.forecast import Forecast
 from stages.judge.panel import JudgeConfig, Need, Panel
 from stages.judge.rubric import load_rubric
+from stages.launch import leads
 from stages.progress import log
 from stages.recipe_file import Step, read_recipe
 from stages.report.leaderboards import leaderboards
@@ -173,7 +175,7 @@ def _check_judge(store: Store, settings: Settings) -> None:
 
 
 def _report(course: Course, settings: Settings) -> None:
-    if not course.dry_run:
+    if not course.dry_run and leads():
         protocols = {work.facts.get("protocol", "") for work in course.sweep.done}
         course.boards = leaderboards(course.store, protocols if any(protocols) else None)
         if out := make(_ReportConfig, settings).out:
@@ -248,8 +250,12 @@ def run(
     course, needs = Course(store, dry_run, panel, Forecast(panel)), _judge_calls(panel, steps)
     if not dry_run:
         panel.announce(needs)
+    ahead = 0
     for number, step in enumerate(steps, 1):
         if not dry_run:
+            if number > ahead and (free := stretch(steps[number - 1 :])):
+                work_ahead(store, free, course.caches or ())
+                ahead = number - 1 + len(free)
             log.info("Step %d of %d: %s", number, len(steps), step.stage)
         with _naming(step):
             _STAGES[step.stage].do(course, step.settings)

@@ -1,7 +1,10 @@
 """Doing many pieces of work, of which some may be done, claimed or doomed."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from stages.progress import log
@@ -10,6 +13,7 @@ from tempbench.errors import InputError
 
 MENDABLE = (InputError, StoreError, OSError)
 """The errors that get a message and no traceback."""
+POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,12 @@ class Cell:
     """Whether a finished folder still holds what it should."""
     tidy: Callable[[Path], object] = lambda folder: None
     """Clears from the folder what was only needed to resume."""
+    cost: float = 0
+    """Roughly its multiplications. The costliest go first, so that processes end together."""
+    assist: Callable[[Work], object] | None = None
+    """Does parts of the work while another process holds the claim, until none are left."""
+    then: Callable[[Work], Iterable["Cell"]] = lambda work: ()
+    """The cells that are ready once this one is done."""
 
 
 @dataclass
@@ -45,21 +55,58 @@ class Sweep:
         self.listed += other.listed
 
 
+def _is_whole(store: Store, cell: Cell, work: Work) -> bool:
+    return not work.path or cell.whole(store.folder(work))
+
+
 def finished(store: Store, cell: Cell) -> bool:
-    work = store.get(cell.request.key)
-    return bool(
-        work and work.status == "done" and (not work.path or cell.whole(store.folder(work)))
-    )
+    return any(_is_whole(store, cell, work) for work in store.done([cell.request.key]))
+
+
+def _tidied(store: Store, cell: Cell, work: Work) -> Work:
+    if work.path:
+        cell.tidy(store.folder(work))
+    return work
 
 
 def perform(store: Store, cell: Cell, wait: bool = True) -> Work | None:
+    """Without `wait`, None if another process has claimed the cell and needs no help."""
     store.check_name(cell.request)
-    if not finished(store, cell):
+    if needed := not finished(store, cell):
         cell.prepare()
-    work = store.perform(cell.request, cell.action, cell.device, wait, cell.whole)
-    if work and work.path:
-        cell.tidy(store.folder(work))
-    return work
+    attempt = partial(store.perform, cell.request, cell.action, cell.device, whole=cell.whole)
+    assist = cell.assist if needed else None
+    work = attempt(wait=wait and not assist)
+    while assist and not work:
+        # The other process records the work a moment after it has claimed it.
+        if begun := store.get(cell.request.key):
+            assist(begun)
+        work = attempt(wait=bool(begun))
+    return work and _tidied(store, cell, work)
+
+
+def _reuse(store: Store, waiting: Mapping[str, Cell]) -> list[Work]:
+    """The cells that are done, in one transaction. A name needs the checks of `perform`."""
+    done = [(waiting[work.key], work) for work in store.done(waiting)]
+    found = {
+        w.key: w for cell, w in done if cell.request.name is None and _is_whole(store, cell, w)
+    }
+    pairs = [(cell.request, found[key]) for key, cell in waiting.items() if key in found]
+    return [_tidied(store, waiting[w.key], w) for w in store.reuse(pairs)] if pairs else []
+
+
+def _choose(store: Store, cells: Iterable[Cell]) -> Cell | None:
+    """The longest free cell, else one to help with."""
+    ordered = sorted(cells, key=lambda cell: -cell.cost)
+    free = (cell for cell in ordered if not store.claimed(cell.request.key))
+    return next(chain(free, (cell for cell in ordered if cell.assist)), None)
+
+
+def _wait_for_any(store: Store, waiting: Mapping[str, Cell]) -> None:
+    names = ", ".join(cell.request.default_name for cell in waiting.values())
+    log.info("Waiting for another process that is making %s.", names)
+    while all(map(store.claimed, waiting)):
+        time.sleep(POLL_SECONDS)
 
 
 def perform_all(
@@ -67,26 +114,33 @@ def perform_all(
 ) -> Sweep:
     """One cell's failure does not stop the others, unless it is the only cell and `alone`.
 
-    Cells that another process has claimed are left for last, so processes share a sweep.
+    Processes that are given the same cells share them, and each returns when all are settled.
     """
-    sweep = Sweep()
-    unique = list({cell.request.key: cell for cell in cells}.values())
+    sweep, asked = Sweep(), {cell.request.key: cell for cell in cells}
     if dry_run:
         states = {work.key: work.status for work in store.work()}
-        for r in (cell.request for cell in unique):
+        for r in (cell.request for cell in asked.values()):
             sweep.listed.append((r.name or r.default_name, states.get(r.key, "to do")))
         return sweep
-    queue = [(cell, False) for cell in unique]
-    for cell, wait in queue:
-        try:
-            if work := perform(store, cell, wait):
-                sweep.done.append(work)
-            else:
-                queue.append((cell, True))
-        except Exception as error:
-            if alone and len(unique) == 1:
-                raise
-            name = cell.request.default_name
-            log.warning("%s failed: %s", name, error, exc_info=not isinstance(error, MENDABLE))
-            sweep.failed.append((name, str(error)))
+    waiting, done = dict(asked), {}
+    while waiting:
+        made = _reuse(store, waiting)
+        if not made and (cell := _choose(store, waiting.values())):
+            try:
+                made = list(filter(None, [perform(store, cell, wait=False)]))
+            except Exception as error:
+                if alone and len(asked) == 1:
+                    raise
+                name, known = cell.request.default_name, isinstance(error, MENDABLE)
+                log.warning("%s failed: %s", name, error, exc_info=not known)
+                sweep.failed.append((name, str(error)))
+                del waiting[cell.request.key]
+        elif not made:
+            _wait_for_any(store, waiting)
+        for work in made:
+            done[work.key] = work
+            for cell in waiting.pop(work.key).then(work):
+                if cell.request.key not in asked:
+                    asked[cell.request.key] = waiting[cell.request.key] = cell
+    sweep.done = [done[key] for key in asked if key in done]
     return sweep

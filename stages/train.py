@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from stages import architectures
 from stages.architectures import Resolved
+from stages.launch import helpers, launched
 from stages.progress import Progress, log
 from stages.resources import check_disk, check_memory, disk_use
 from stages.settings import MAX_CELLS, Settings, as_text, changed, grid, make_key, make_name
@@ -20,14 +22,23 @@ from tempbench.activations.sampler import Sampler
 from tempbench.devices import default_device, describe
 from tempbench.dictionaries import build
 from tempbench.dictionaries.base import ImpossibleError
-from tempbench.dictionaries.folder import CHECKPOINT, CONFIG, WEIGHTS, config_as_json, write_config
+from tempbench.dictionaries.folder import (
+    CHECKPOINT,
+    CONFIG,
+    WEIGHTS,
+    config_as_json,
+    config_from,
+    write_config,
+)
 from tempbench.errors import InputError, require
 from tempbench.files import intact
 from tempbench.training.loop import Point, fit, held_out_scores
-from tempbench.training.trainer import SMOKE_STEPS, Trainer, samples, untrained
+from tempbench.training.trainer import SMOKE_STEPS, Trainer, is_toy, samples, untrained
 
 VERSION = 1
 HELD_OUT_WINDOWS, HELD_OUT_SEQUENCES = 1024, 16
+HELPER_STEPS, HELPER_BYTES = 2500, 1 << 30
+"""The toy steps that repay a helper's start, and the memory that it may take."""
 
 
 class _Curve(Progress):
@@ -59,9 +70,11 @@ class _Run:
             inputs=[cache.key],
             total=t.steps,
         )
-        self._cache_key = cache.key
+        self._cache_key, self._positions = cache.key, cache.facts["positions"]
 
     def cell(self) -> Cell:
+        d, t = self._config.dictionary, self._config.training
+        matrix = d.d_sae * (d.d_in if d.sample_length else d.d_sae)
         return Cell(
             self.request,
             self._train,
@@ -69,6 +82,11 @@ class _Run:
             self._check,
             whole=lambda folder: intact(folder / CONFIG, folder / WEIGHTS),
             tidy=lambda folder: (folder / CHECKPOINT).unlink(missing_ok=True),
+            cost=t.steps
+            * t.batch_size
+            * (d.sample_length or self._positions)
+            * d.n_layers
+            * matrix,
         )
 
     @cached_property
@@ -85,7 +103,7 @@ class _Run:
         with torch.device("meta"):
             weights = 4 * sum(p.numel() for p in build(d).parameters())
         # Weights, gradients and two moments, and a few arrays of the batch's size.
-        positions = d.sample_length or self._cache.facts["positions"]
+        positions = d.sample_length or self._positions
         rows = t.batch_size * (positions - d.window + 1)
         needed = 4 * weights + 4 * rows * (2 * d.d_sae + 4 * d.slots * d.d_in)
         gpu = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
@@ -196,10 +214,30 @@ def plan(
     return cells, skipped
 
 
+def spare_cores(store: Store, cells: Sequence[Cell]) -> int:
+    """How many helpers these runs can keep busy. A toy run uses one core, and others use all."""
+    requests = {cell.request.key: cell.request for cell in cells}
+    if launched() or default_device().type != "cpu":
+        return 0
+    if not all(is_toy(config_from(request.config)) for request in requests.values()):
+        return 0
+    for work in store.done(requests):
+        del requests[work.key]
+    steps = sum(request.total for request in requests.values())
+    room = psutil.virtual_memory().available // HELPER_BYTES
+    return max(0, min(torch.get_num_threads(), len(requests), steps // HELPER_STEPS, room) - 1)
+
+
+def _help(store: Store, settings: Settings) -> None:
+    perform_all(store, plan(store, settings)[0])
+
+
 def train(store: Store, settings: Settings, dry_run: bool = False) -> Sweep:
     cells, skipped = plan(store, settings)
     if not cells:
         raise InputError(f"No cell of this sweep is possible. {skipped[0][1]}")
-    sweep = perform_all(store, cells, dry_run)
+    pinned = {**settings, "cache": cells[0].request.inputs[0]}
+    with helpers(0 if dry_run else spare_cores(store, cells), partial(_help, store, pinned)):
+        sweep = perform_all(store, cells, dry_run)
     sweep.skipped += skipped
     return sweep

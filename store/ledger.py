@@ -4,7 +4,7 @@ import difflib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import fields, replace
 from importlib.metadata import version
@@ -71,15 +71,23 @@ class Store:
         assert work.path is not None
         return self.root / work.path
 
-    def _lock(self, key: str) -> FileLock:
-        return FileLock(self.root / "locks" / key)
+    def lock(self, key: str, part: int | None = None) -> FileLock:
+        """The claim on a piece of work, or on one of its batches or shards."""
+        return FileLock(self.root / "locks" / (key if part is None else f"{key}-{part}"))
+
+    def claimed(self, key: str) -> bool:
+        if not (self.root / "locks" / key).exists():
+            return False
+        with suppress(Timeout), self.lock(key).acquire(blocking=False):
+            return False
+        return True
 
     def observed(self, work: Work) -> Work:
         """With the status that its lock and folder show, which a kill or `rm` does not record."""
         if work.status == "done" and work.path and not self.folder(work).exists():
             return replace(work, status="removed")
         if work.status == "running":
-            with suppress(Timeout), self._lock(work.key).acquire(blocking=False):
+            with suppress(Timeout), self.lock(work.key).acquire(blocking=False):
                 now = self.get(work.key) or work
                 return replace(now, status="interrupted") if now.status == "running" else now
         return work
@@ -88,7 +96,7 @@ class Store:
     def holding(self, work: Work) -> Iterator[None]:
         """Keeps any other process from making this work meanwhile."""
         try:
-            held = self._lock(work.key).acquire(blocking=False)
+            held = self.lock(work.key).acquire(blocking=False)
         except Timeout:
             raise StoreError(
                 f"Another process is making {work.name}. Wait for it, or stop it first."
@@ -131,7 +139,7 @@ class Store:
         If another process has claimed it, wait for that one; without `wait`, return None.
         """
         self.check_name(request)
-        lock = self._lock(request.key)
+        lock = self.lock(request.key)
         try:
             lock.acquire(blocking=False)
         except Timeout:
@@ -142,16 +150,28 @@ class Store:
         try:
             work = self.get(request.key)
             if work and work.status == "done" and (not work.path or whole(self.folder(work))):
-                log.info("%s is already done.", work.name)
-                with self.transaction() as db:
-                    _asked(db, request)
-                    facts = json.dumps({**work.facts, **request.whereabouts})
-                    db.execute("UPDATE work SET facts = ? WHERE key = ?", [facts, work.key])
-            else:
-                Job(self, request, device).run(action)
+                return self.reuse([(request, work)])[0]
+            Job(self, request, device).run(action)
             return self.get(request.key)
         finally:
             lock.release()
+
+    def done(self, keys: Iterable[str]) -> list[Work]:
+        return self.work("status = 'done' AND key IN (SELECT unnest(?::VARCHAR[]))", list(keys))
+
+    def reuse(self, found: Sequence[tuple[Request, Work]]) -> list[Work]:
+        """Record that finished work has been asked for again."""
+        renewed = []
+        with self.transaction() as db:
+            for request, work in found:
+                _asked(db, request)
+                if (facts := {**work.facts, **request.whereabouts}) != work.facts:
+                    sql = "UPDATE work SET facts = ? WHERE key = ?"
+                    db.execute(sql, [json.dumps(facts), work.key])
+                renewed.append(replace(work, facts=facts, name=request.name or work.name))
+        for work in renewed:
+            log.info("%s is already done.", work.name)
+        return renewed
 
 
 def _asked(db: Connection, request: Request) -> None:

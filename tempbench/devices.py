@@ -1,9 +1,11 @@
 """Where work runs, and in which precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
-from accelerate import PartialState
+from torch import Tensor
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -11,8 +13,26 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def default_device() -> torch.device:
     """The device that Accelerate gives this process, except Apple's, which lacks float64."""
+    from accelerate import PartialState  # it takes a second, which loading a dictionary can spare
+
     device = torch.device(PartialState().device)
     return torch.device("cpu") if device.type == "mps" else device
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the CPU. Only from pinned memory does the host not wait for a GPU."""
+    pinned = tensor.pin_memory() if device.type == "cuda" else tensor
+    return pinned.to(device, non_blocking=True)
 
 
 def describe(device: torch.device) -> str:

@@ -14,13 +14,18 @@ from torch import Tensor
 
 from tempbench.errors import InputError
 
+DRAFTS = ".partial"
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A place to write, which then takes the place of `path`. A folder has one writer at a time."""
+def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
+    """A place to write, which then takes the place of `path`.
+
+    A folder has one writer at a time or, if `shared`, each of its files has.
+    """
     # safetensors writes under a random name first, which a kill would leave behind for ever.
     # So drafts have a folder of their own, and the next write clears it.
-    drafts = path.parent / ".partial"
+    drafts = path.parent / (DRAFTS + f"-{path.stem}" * shared)
     shutil.rmtree(drafts, ignore_errors=True)
     drafts.mkdir(parents=True)
     try:
@@ -44,8 +49,8 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    with replacing(path) as partial:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], shared: bool = False) -> None:
+    with replacing(path, shared) as partial:
         save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, partial)
 
 

@@ -14,6 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
+from stages.launch import leads
 from stages.report.table import Table
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def _grid(table: Table) -> rich.table.Table:
 
 def show(tables: Iterable[Table]) -> None:
     """A file or pipe gets whole lines. So does a terminal too narrow to fold them readably."""
-    for table in tables:
+    for table in tables if leads() else ():
         console = Console()
         if not console.is_terminal or console.width < 10 * len(table.columns):
             console = Console(width=WIDE)
@@ -80,5 +81,5 @@ def conclude(store: Store, sweep: Sweep, next_command: str, tables: Iterable[Tab
         say(f"Failed {name}: {reason}")
     if sweep.failed:
         raise typer.Exit(1)
-    if sweep.done:
+    if sweep.done and leads():
         say(f"Next: {next_command}")

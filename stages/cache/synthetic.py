@@ -1,5 +1,6 @@
 """A cache of one of the synthetic benches."""
 
+import math
 from dataclasses import asdict
 
 from stages.resources import check_disk
@@ -43,4 +44,5 @@ def plan(store: Store, bench: Bench, name: str | None) -> Cell:
         "cpu",
         prepare=lambda: check_disk(store.root, size, "This cache", "Lower --sequences"),
         whole=lambda folder: is_complete(folder) and intact(folder / TRUTH),
+        cost=math.inf,  # all else waits for it
     )

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import math
 import re
 import tempfile
+import weakref
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -21,7 +24,7 @@ from stages.settings import changed, make_key, make_name
 from stages.sweep import Cell
 from store import Job, Outcome, Request, Store
 from tempbench.activations.cache import is_complete
-from tempbench.activations.writer import Entry, write_cache
+from tempbench.activations.writer import CacheWriter, Entry
 from tempbench.devices import describe
 from tempbench.errors import InputError, require, require_positive
 from tempbench.subject.model import Subject
@@ -121,7 +124,8 @@ class Corpus:
 
     def read(self) -> None:
         c, label = self._config, self._data.label
-        self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115 (`entries` closes it)
+        self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         hashes = []
         for item in bar("tokenising", None, "sequences", islice(self._pieces(), c.sequences)):
             self._file.write(json.dumps(item) + "\n")
@@ -141,10 +145,9 @@ class Corpus:
         self._cut = int(distinct[np.clip(round(c.held_out * len(distinct)), 1, len(distinct) - 1)])
 
     def entries(self) -> Iterator[Entry]:
-        with self._file as file:
-            file.seek(0)
-            for row, digest, tokens in map(json.loads, file):
-                yield Entry(row, Tokens(*tokens), held_out=digest < self._cut)
+        self._file.seek(0)
+        for row, digest, tokens in map(json.loads, self._file):
+            yield Entry(row, Tokens(*tokens), held_out=digest < self._cut)
 
 
 def plan(store: Store, config: CacheConfig, given_name: str | None) -> Cell:
@@ -187,13 +190,21 @@ def plan(store: Store, config: CacheConfig, given_name: str | None) -> Cell:
         check_room(corpus.tokens)
         _ = subject.model
 
+    writer = CacheWriter(subject, corpus.entries, layers, config.dtype, partial(store.lock, key))
+
     def action(job: Job) -> Outcome:
         about = {"config": request.config, **facts}
         with Progress(job, corpus.sequences, "sequences") as progress:
             progress.flush()
-            made = write_cache(
-                job.folder, subject, corpus.entries(), layers, config.dtype, about, progress.advance
-            )
+            made = writer.write(job.folder, about, progress.advance)
         return Outcome(made.counts())
 
-    return Cell(request, action, describe(subject.device), prepare, is_complete)
+    return Cell(
+        request,
+        action,
+        describe(subject.device),
+        prepare,
+        is_complete,
+        cost=math.inf,  # all else waits for it
+        assist=lambda work: writer.fill(store.folder(work)),
+    )

@@ -11,6 +11,7 @@ from stages.eval.preference import Preference
 from stages.eval.probing import Probing
 from stages.eval.suite import Run, Suite
 from stages.eval.synthetic import Coupling, Denoising
+from stages.launch import launched
 from stages.progress import log
 from stages.settings import Settings, as_text, changed, choose, make, make_key, make_name
 from stages.sweep import Cell, Sweep, perform_all
@@ -18,6 +19,8 @@ from store import Request, Store, Work
 from tempbench.devices import default_device, describe
 from tempbench.errors import InputError, require
 
+ROWS = 100_000
+"""About as many windows as an evaluation encodes, to rank it among training runs."""
 SUITES: dict[str, type[Suite[Any]]] = {
     "core": Core,
     "denoising": Denoising,
@@ -35,7 +38,7 @@ def make_suite(store: Store, name: str, settings: Settings) -> Suite[Any]:
     return kind(store, make(kind.config_type, settings))
 
 
-def _cell(name: str, suite: Suite[Any], run: Run, controls: bool = False) -> Cell:
+def _cell(name: str, suite: Suite[Any], run: Run, controls: bool) -> Cell:
     data, settings, layer = suite.dataset(run), changed(suite.config), run.config.layer
     scored = [run.cache.key, layer] if controls else [run.work.key]
     protocol = make_key(name, suite.version, settings, data.contents)
@@ -61,9 +64,16 @@ def _cell(name: str, suite: Suite[Any], run: Run, controls: bool = False) -> Cel
         inputs=[run.cache.key if controls else run.work.key],
     )
     score = suite.controls if controls else suite.score
-    return Cell(
-        request, lambda job: score(run), describe(default_device()), lambda: suite.prepare(run)
-    )
+    # A lone process keeps the runs' order, in which it seldom changes models.
+    cost = ROWS * run.work.facts["parameters"] * launched()
+    device = describe(default_device())
+    return Cell(request, lambda job: score(run), device, lambda: suite.prepare(run), cost=cost)
+
+
+def cells_for(name: str, suite: Suite[Any], run: Run) -> list[Cell]:
+    """The run's controls, if the suite has any, and its own scores."""
+    kinds = (True, False) if suite.has_controls else (False,)
+    return [_cell(name, suite, run, controls) for controls in kinds]
 
 
 def named_runs(store: Store, names: Sequence[str]) -> list[Work]:
@@ -97,9 +107,7 @@ def evaluate_runs(
             require(not strict, f"eval {name} cannot score {work.name}. {objection}")
             skipped.append((work.name, objection))
             continue
-        if suite.has_controls:
-            cells.append(_cell(name, suite, run, controls=True))
-        cells.append(_cell(name, suite, run))
+        cells += cells_for(name, suite, run)
     if skipped and not cells:
         raise InputError(f"No run suits eval {name}. {skipped[0][0]}: {skipped[0][1]}")
     log.info("Scoring %d run(s) on %s.", len(runs) - len(skipped), name)

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from stages.settings import make_key, make_name
 from stages.sweep import Cell, finished, perform
 from store import Job, Outcome, Request, Store, Work
 from tempbench.activations.cache import Cache, Row, is_complete
-from tempbench.activations.writer import Entry, write_cache
+from tempbench.activations.writer import CacheWriter, Entry
 from tempbench.devices import describe
 from tempbench.errors import require
 from tempbench.files import replacing
@@ -83,7 +83,9 @@ class Reading:
             facts=subject_facts(reader.subject) | {"data": label, "layers": layers},
         )
         device = describe(reader.subject.device)
-        self._cell = Cell(request, self._write, device, self._check, _is_whole)
+        lock = partial(store.lock, key)
+        self._writer = CacheWriter(reader.subject, self._entries, layers, reader.dtype, lock)
+        self._cell = Cell(request, self._write, device, self._check, _is_whole, assist=self._assist)
         self._work: Work | None = store.get(key) if finished(store, self._cell) else None
 
     @cached_property
@@ -130,16 +132,15 @@ class Reading:
         _ = subject.model
 
     def _write(self, job: Job) -> Outcome:
-        subject, layers, dtype = self.reader
-        with replacing(job.folder / PASSAGES) as partial:
-            shutil.copyfile(self._spool, partial)
+        with replacing(job.folder / PASSAGES) as draft:
+            shutil.copyfile(self._spool, draft)
         with Progress(job, len(self.notes), "texts") as progress:
             progress.flush()
-            about = job.request.facts
-            made = write_cache(
-                job.folder, subject, self._entries(), layers, dtype, about, progress.advance
-            )
+            made = self._writer.write(job.folder, job.request.facts, progress.advance)
         return Outcome(made.counts() | {"left_out": self._left_out})
+
+    def _assist(self, work: Work) -> None:
+        self._writer.fill(self._store.folder(work))
 
     def make(self) -> Work:
         """Run the model, unless that has been done."""

@@ -8,8 +8,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from filelock import FileLock
-
 from stages.configs import shipped
 from stages.judge.record import Record, Reply, Verdict, latest, spent_since
 from stages.judge.rubric import Call, Fields, Rubric, label
@@ -221,7 +219,7 @@ class Panel:
             self._agree({name}, cost)
         record.add_items(calls.values(), for_study=False)
         lock = make_key("judge", self.identity(rubric, name), rubric.contents)
-        with FileLock(self.store.root / "locks" / lock):
+        with self.store.lock(lock):
             # Another process may have held the lock, and paid.
             self.spent = spent_since(self.store, self._began)
             if new := self._unsent(calls, record.verdicts(calls)):

@@ -43,11 +43,11 @@ class Batches:
             self._size, self._done = stored[0]["batch_size"], {row["batch"] for row in stored}
         return self._rows()
 
-    def _claim(self, wait: bool) -> tuple[int, FileLock] | None:
+    def _claim(self) -> tuple[int, FileLock] | None:
         left = self._left()
-        tries = [*((number, False) for number in left), *((number, True) for number in left * wait)]
+        tries = [*((number, False) for number in left), *((number, True) for number in left)]
         for number, blocking in tries:
-            lock = FileLock(self._store.root / "locks" / f"{self._key}-{number}")
+            lock = self._store.lock(self._key, number)
             with suppress(Timeout):
                 lock.acquire(blocking=blocking)
                 return number, lock
@@ -63,12 +63,12 @@ class Batches:
                 insert(db, "generation_rows", rows)
                 self._done.add(number)
 
-    def fill(self, wait: bool, advance: Callable[[int], object] = lambda rows: None) -> None:
-        """Make every batch that is free. `advance` hears of new rows, whoever made them.
+    def fill(self, advance: Callable[[int], object] = lambda rows: None) -> None:
+        """Make the free batches, see the claimed ones out, and make those whose process has died.
 
-        With `wait`, also see the claimed ones out, and make those whose process has died.
+        `advance` hears of new rows, whoever made them.
         """
-        while claim := self._claim(wait):
+        while claim := self._claim():
             (number, lock), before = claim, self._rows()
             try:
                 self.look()

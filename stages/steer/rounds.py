@@ -192,14 +192,11 @@ class Writer:
 
         def action(job: Job) -> Outcome:
             with Progress(job, len(rows), "rows", batches.look()) as progress:
-                batches.fill(wait=True, advance=progress.advance)
+                batches.fill(progress.advance)
             return Outcome()
 
-        # The process that claims the round keeps its record. Any others help, then wait for it.
-        cell = Cell(request, action, describe(self.subject.device), prepare)
-        if not perform(self.store, cell, wait=False):
-            batches.fill(wait=False)
-            perform(self.store, cell)
+        device = describe(self.subject.device)
+        perform(self.store, Cell(request, action, device, prepare, assist=lambda _: batches.fill()))
         sql = "SELECT text, token_ids FROM generation_rows WHERE key = ? ORDER BY position"
         stored = zip(rows, self.store.select(sql, key), strict=True)
         return [Generation(row, made["text"], made["token_ids"]) for row, made in stored]

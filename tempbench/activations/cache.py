@@ -105,7 +105,7 @@ def write_shard(
             )
         norms = torch.linalg.vector_norm(stored, dim=1, dtype=torch.float32)
         tensors = {"activations": stored, "norms": norms, **index._asdict()}
-        write_tensors(shard_path(folder, layer, shard), tensors)
+        write_tensors(shard_path(folder, layer, shard), tensors, shared=True)
 
 
 def _is_outlier(norms: Tensor, median: float) -> Tensor:
@@ -153,16 +153,19 @@ class Shard:
     def __init__(self, files: list[dict[str, Tensor]], medians: list[float]) -> None:
         self._files, self._medians = files, medians
         self.index = Index(*(files[0][name] for name in Index._fields))
+        self.dtype = files[0]["activations"].dtype
 
     def outliers(self) -> Tensor:
         """(tokens,): whether a token is an outlier in any of the layers."""
         pairs = zip(self._files, self._medians, strict=True)
         return torch.stack([_is_outlier(file["norms"], median) for file, median in pairs]).any(0)
 
-    def take(self, tokens: Tensor) -> Tensor:
+    def take(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
         """(len(tokens), layers · d), in the stored dtype."""
-        parts = [file["activations"].index_select(0, tokens) for file in self._files]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        layers = [file["activations"] for file in self._files]
+        if len(layers) == 1:
+            return torch.index_select(layers[0], 0, tokens, out=out)
+        return torch.cat([layer.index_select(0, tokens) for layer in layers], 1, out=out)
 
 
 class Cache:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tempbench.activations.cache import Cache, Shard
+from tempbench.devices import send
 
 
 class Batch(NamedTuple):
@@ -21,11 +22,17 @@ class Batch(NamedTuple):
         """(samples, positions): the real positions."""
         count, length, _ = self.x.shape
         lengths = torch.full((count,), length) if self.lengths is None else self.lengths
-        return (torch.arange(length) < lengths[:, None]).to(self.x.device)
+        return send(torch.arange(length) < lengths[:, None], self.x.device)
 
     def tokens(self) -> int:
         count, length, _ = self.x.shape
         return count * length if self.lengths is None else int(self.lengths.sum())
+
+
+class Picks(NamedTuple):
+    tokens: NDArray[np.int64]
+    """(samples, positions), counted through all shards. The samples are in order."""
+    lengths: Tensor | None
 
 
 def _stretches(
@@ -56,13 +63,13 @@ class Sampler:
     def __init__(
         self, cache: Cache, length: int | None, held_out: bool = False, skip_outliers: bool = False
     ) -> None:
-        self._shards, self._length = cache.shards, length
-        self._width = cache.manifest.d * len(cache.layers)
-        found = [
-            _stretches(s, held_out, skip_outliers, cache.manifest.bos_id) for s in self._shards
-        ]
-        self._starts, self._lengths = (np.concatenate(part) for part in zip(*found, strict=True))
-        self._shard_edges = np.cumsum([0] + [len(starts) for starts, _ in found])
+        self.shards, self._length = cache.shards, length
+        self.width, self.dtype = cache.manifest.d * len(cache.layers), self.shards[0].dtype
+        self.offsets = np.cumsum([0, *(len(shard.index.token_ids) for shard in self.shards)])
+        found = [_stretches(s, held_out, skip_outliers, cache.manifest.bos_id) for s in self.shards]
+        starts, lengths = zip(*found, strict=True)
+        self._starts = np.concatenate([*map(np.add, starts, self.offsets)])
+        self._lengths = np.concatenate(lengths)
         counts = np.ones_like(self._lengths) if length is None else self._lengths - length + 1
         self._edges = np.concatenate([[0], counts.clip(min=0).cumsum()])
 
@@ -70,18 +77,27 @@ class Sampler:
         """The number of different samples."""
         return int(self._edges[-1])
 
-    def draw(
-        self, count: int, rng: np.random.Generator, device: torch.device | str = "cpu"
-    ) -> Batch:
+    def pick(self, count: int, rng: np.random.Generator) -> Picks:
         picks = np.sort(rng.integers(len(self), size=count))
         stretch = np.searchsorted(self._edges, picks, side="right") - 1
         first = self._starts[stretch] + picks - self._edges[stretch]
-        lengths = self._lengths[stretch] if self._length is None else np.full(count, self._length)
+        if self._length:
+            return Picks(first[:, None] + np.arange(self._length), None)
+        lengths = self._lengths[stretch]
         steps = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
-        tokens = torch.from_numpy(first[:, None] + steps)
-        x = torch.empty(*tokens.shape, self._width, device=device)
-        bounds = pairwise(np.searchsorted(stretch, self._shard_edges).tolist())
-        for shard, (a, b) in zip(self._shards, bounds, strict=True):
+        return Picks(first[:, None] + steps, torch.from_numpy(lengths))
+
+    def gather(self, tokens: NDArray[np.int64], pin: bool = False) -> Tensor:
+        """(samples, positions, width) in the stored dtype, on the CPU."""
+        x = torch.empty(*tokens.shape, self.width, dtype=self.dtype, pin_memory=pin)
+        bounds = pairwise(np.searchsorted(tokens[:, 0], self.offsets).tolist())
+        for shard, offset, (a, b) in zip(self.shards, self.offsets[:-1], bounds, strict=True):
             if a < b:
-                x[a:b] = shard.take(tokens[a:b].flatten()).view_as(x[a:b])
-        return Batch(x, torch.from_numpy(lengths) if self._length is None else None)
+                shard.take(torch.from_numpy(tokens[a:b].ravel() - offset), x[a:b].flatten(0, 1))
+        return x
+
+    def draw(
+        self, count: int, rng: np.random.Generator, device: torch.device | str = "cpu"
+    ) -> Batch:
+        tokens, lengths = self.pick(count, rng)
+        return Batch(self.gather(tokens).to(device).float(), lengths)

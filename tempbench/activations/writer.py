@@ -1,11 +1,15 @@
 """Fills a cache from a model, one shard at a time."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from filelock import BaseFileLock, Timeout
 from torch import Tensor
 
 from tempbench.activations.cache import (
@@ -16,7 +20,7 @@ from tempbench.activations.cache import (
     write_manifest,
     write_shard,
 )
-from tempbench.files import intact
+from tempbench.files import DRAFTS, intact
 from tempbench.subject.model import Subject
 from tempbench.subject.tokens import Tokens
 
@@ -79,23 +83,48 @@ def _activations(
     return found
 
 
-def write_cache(
-    folder: Path,
-    subject: Subject,
-    entries: Iterable[Entry],
-    layers: Sequence[int],
-    dtype: str,
-    about: Mapping[str, Any],
-    advance: Callable[[int], object] = lambda sequences: None,
-) -> Manifest:
-    """Shards that an earlier attempt finished are kept, so the entries must be the same."""
-    count = 0
-    for number, shard in enumerate(_shards(entries, SHARD_VALUES // subject.d)):
-        if intact(*(shard_path(folder, layer, number) for layer in layers)):
-            advance(len(shard))
-        else:
-            write_shard(
-                folder, number, _index(shard), _activations(subject, shard, layers, advance), dtype
-            )
-        count += 1
-    return write_manifest(folder, layers, count, subject.tokenizer.bos_token_id, about)
+@dataclass(frozen=True)
+class CacheWriter:
+    """Any number of processes can fill one folder, if they have the same entries and locks."""
+
+    subject: Subject
+    entries: Callable[[], Iterable[Entry]]
+    layers: Sequence[int]
+    dtype: str
+    lock: Callable[[int], BaseFileLock]
+    """The claim on the shard of this number."""
+
+    def fill(self, folder: Path, advance: Callable[[int], object] = lambda sequences: None) -> int:
+        """Make the shards that are missing, and wait for those of others. Returns their number."""
+
+        def settled(number: int, shard: list[Entry], wait: bool) -> bool:
+            with ExitStack() as claim:
+                try:
+                    claim.enter_context(self.lock(number).acquire(blocking=wait))
+                except Timeout:
+                    return False
+                if intact(*(shard_path(folder, layer, number) for layer in self.layers)):
+                    advance(len(shard))
+                else:
+                    found = _activations(self.subject, shard, self.layers, advance)
+                    write_shard(folder, number, _index(shard), found, self.dtype)
+                return True
+
+        others: list[tuple[int, list[Entry]]] = []
+        count = 0
+        for count, shard in enumerate(_shards(self.entries(), SHARD_VALUES // self.subject.d), 1):
+            others = [o for o in [*others, (count - 1, shard)] if not settled(*o, wait=False)]
+        for other in others:
+            settled(*other, wait=True)
+        return count
+
+    def write(
+        self, folder: Path, about: Mapping[str, Any], advance: Callable[[int], object]
+    ) -> Manifest:
+        """Fill the folder and mark it as complete, which only one process may do."""
+        count = self.fill(folder, advance)
+        for drafts in folder.glob(f"*/{DRAFTS}*"):
+            shutil.rmtree(drafts)
+        return write_manifest(
+            folder, self.layers, count, self.subject.tokenizer.bos_token_id, about
+        )

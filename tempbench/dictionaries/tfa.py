@@ -49,8 +49,8 @@ def _linear(width: int, outputs: int, row_norm: float, generator: Generator) -> 
 
 
 def _sinusoids(length: int, width: int, like: Tensor) -> Tensor:
-    rates = 10_000 ** (-torch.arange(0, width, 2).to(like) / width)
-    angles = torch.arange(length).to(like)[:, None] * rates
+    rates = 10_000 ** (-torch.arange(0, width, 2, dtype=like.dtype, device=like.device) / width)
+    angles = torch.arange(length, dtype=like.dtype, device=like.device)[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
 
 

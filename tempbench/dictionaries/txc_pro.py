@@ -1,6 +1,6 @@
 """TXC-pro: a temporal crosscoder with sampled slots, nested groups and a contrastive loss."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import mse_loss
 
 from tempbench.activations.sampler import Batch
+from tempbench.devices import send
 from tempbench.dictionaries.base import ImpossibleError, Loss
 from tempbench.dictionaries.contrastive import info_nce, unit_rows
 from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
@@ -67,8 +68,8 @@ class TXCPro(Crosscoder):
         starts = torch.randint(c.window - c.t_sample + 1, (n,), generator=generator)
         # Samples with one start become neighbours, and are decoded from their columns alone.
         starts, order = starts.sort(stable=True)
-        windows = self.windows(batch.x.index_select(0, order.to(self.device)))
-        slots = (starts[:, None] + torch.arange(c.t_sample)).to(self.device)
+        windows = self.windows(batch.x.index_select(0, send(order, self.device)))
+        slots = send(starts[:, None] + torch.arange(c.t_sample), self.device)
         mask = windows.new_zeros(n, c.window).scatter_(1, slots, 1).repeat_interleave(c.d_in, 1)
         k, tokens, shifts = c.k_pos * c.t_sample, n * c.t_sample, (0, *c.shifts)
 
@@ -76,17 +77,16 @@ class TXCPro(Crosscoder):
             self._input(windows[:, 0]) * mask, k, tokens
         )
         shifted = [self._training_codes(self._input(windows[:, s]) * mask, k)[0] for s in c.shifts]
-        together = Codes.join(
-            [replace(z, rows=z.rows * len(shifts) + i) for i, z in enumerate([anchors, *shifted])],
-            (n * len(shifts), c.d_sae),
-        )
+        # TopK's entries come k to a row, so a range of samples is a slice of these.
+        indices = torch.stack([z.indices.view(n, k) for z in (anchors, *shifted)], 1)
+        values = torch.stack([z.values.view(n, k) for z in (anchors, *shifted)], 1)
 
         total, anchor_hats = windows.new_zeros(()), []
         edges = [0, *starts.bincount().cumsum(0).tolist()]
         for start, (a, b) in enumerate(pairwise(edges)):
             views = [windows[a:b, s, start : start + c.t_sample].flatten(1) for s in shifts]
             x = torch.stack(views, 1).flatten(0, 1)
-            codes = together.row_range(a * len(shifts), b * len(shifts))
+            codes = Codes.from_rows(indices[a:b].view(-1, k), values[a:b].view(-1, k), c.d_sae)
             error, x_hat = self._nested_error(codes, x, start)
             total = total + error / tokens
             anchor_hats.append(x_hat[:: len(shifts)].detach())

@@ -83,7 +83,7 @@ class Fields:
         return Fields(self.path, self.get(name, dict, {}))
 
     def expect(self, name: str, value: Any, reason: str, default: Any = None) -> None:
-        """Refuse any other value of a setting. `default`, else `value`, stands for an absent one."""
+        """Refuse any other value of a setting. An absent one is `default`, else `value`."""
         found = self.get(name, type(value), value if default is None else default)
         require(found == value, f"{self.path} has {name} {json.dumps(found)}. {reason}")
 

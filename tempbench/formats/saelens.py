@@ -79,7 +79,7 @@ def _check_unscaled(cfg: Fields, weights: Weights, d_sae: int) -> None:
     if "scaling_factor" in weights.left:
         require(
             (weights.take("scaling_factor", d_sae) == 1).all(),
-            f"{weights.path} has a fine-tuned scaling_factor, which SAELens itself no longer loads.",
+            f"{weights.path} has a fine-tuned scaling_factor, which SAELens no longer loads.",
         )
 
 

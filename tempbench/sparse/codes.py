@@ -30,6 +30,12 @@ class Codes:
         return Codes(rows, indices, flat[rows, indices], tuple(dense.shape))
 
     @staticmethod
+    def from_rows(indices: Tensor, values: Tensor, n_latents: int) -> Codes:
+        """From the same number of entries in each row: both are (rows, k)."""
+        rows = torch.arange(len(values), device=values.device)[:, None].expand_as(values)
+        return Codes(rows.flatten(), indices.flatten(), values.flatten(), (len(values), n_latents))
+
+    @staticmethod
     def join(parts: Sequence[Codes], shape: tuple[int, ...]) -> Codes:
         """The entries of all parts, which must not overlap, in one array."""
         return Codes(

@@ -1,6 +1,5 @@
 """Rules that turn pre-activations (rows, latents) into codes."""
 
-import torch
 from torch import Tensor
 
 from tempbench.sparse.codes import Codes
@@ -10,8 +9,7 @@ from tempbench.sparse.kernels import kernels_for
 def top_k(pre: Tensor, k: int) -> Codes:
     """Each row's k largest entries, then ReLU. The entries come k to a row, in order of rows."""
     values, indices = kernels_for(pre).largest(pre, k)
-    rows = torch.arange(len(pre), device=pre.device)[:, None].expand(-1, k)
-    return Codes(rows.flatten(), indices.flatten(), values.flatten(), tuple(pre.shape))
+    return Codes.from_rows(indices, values, pre.shape[1])
 
 
 def batch_top_k(pre: Tensor, k: int) -> Codes:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from tempbench.activations.sampler import Batch
+from tempbench.devices import threads
 from tempbench.dictionaries import Dictionary
 from tempbench.dictionaries.folder import CHECKPOINT, WEIGHTS
 from tempbench.errors import InputError
 from tempbench.files import write_tensors
 from tempbench.metrics.reconstruction import Unexplained
-from tempbench.training.trainer import Trainer
+from tempbench.training.trainer import Trainer, is_toy
 
 CHECKPOINT_SECONDS = 180
 
@@ -89,7 +90,8 @@ def fit(trainer: Trainer, held_out: Batch, folder: Path, observer: Observer) -> 
     c, checkpoint = trainer.config, folder / CHECKPOINT
     losses: list[Tensor] = []
     saved_at = time.monotonic()
-    with _stop_requests() as stops:
+    cores = 1 if is_toy(trainer.dictionary.config) else torch.get_num_threads()
+    with _stop_requests() as stops, threads(cores):
         while trainer.steps_done < c.steps:
             losses.append(trainer.step())
             step, stopping = trainer.steps_done, bool(stops)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tempbench.activations.cache import Cache
+from tempbench.activations.feed import Feed
 from tempbench.activations.sampler import Batch, Sampler
 from tempbench.devices import DTYPES, Precision, resolve_precision
 from tempbench.dictionaries import Dictionary, DictionaryConfig, build
@@ -48,6 +49,11 @@ class TrainConfig:
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
 
 
+def is_toy(dictionary: DictionaryConfig) -> bool:
+    """A toy gains little from a second core, so it trains on one."""
+    return dictionary.d_sae * dictionary.d_in <= 1 << 15
+
+
 def samples(
     cache: Cache, dictionary: DictionaryConfig, config: TrainConfig, held_out: bool = False
 ) -> Sampler:
@@ -79,6 +85,7 @@ class Trainer:
         self.optimiser = FusedAdam(dictionary, dictionary.constraints(), self.precision == "fp16")
         self.steps_done = self.tokens_seen = 0
         self._sampler = sampler
+        self._feed = Feed(sampler, config.batch_size, config.seed, device)
         # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise
         # every step would return its temporaries to the system and fault them in again.
         torch.empty(31 << 20, dtype=torch.uint8)
@@ -86,12 +93,11 @@ class Trainer:
     def step(self) -> Tensor:
         """Train on one batch. Returns the loss, or NaN if the gradients were unusable."""
         c, step = self.config, self.steps_done
-        rng = np.random.default_rng([c.seed, step])
+        batch, rng = self._feed.batch(step)
 
         def draw(count: int) -> Batch:
             return self._sampler.draw(count, rng, self.device)
 
-        batch = draw(c.batch_size)
         generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
         with using(PLAIN if c.kernels == "torch" else None):
             with torch.autocast(self.device.type, DTYPES[self.precision], self.precision != "fp32"):

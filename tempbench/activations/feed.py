@@ -1,0 +1,66 @@
+"""Each training step's batch, on the device, without the host waiting for it."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from tempbench.activations.sampler import Batch, Picks, Sampler
+from tempbench.devices import send
+
+RESIDENT_SHARE = 0.5
+"""Of the memory that a GPU has free beside the weights and moments. The step needs the rest."""
+
+
+def _room(device: torch.device) -> float:
+    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return RESIDENT_SHARE * (torch.cuda.mem_get_info(device)[0] + spare)
+
+
+class Feed:
+    """A GPU gets all the activations if they fit. If not, a thread gathers the next step's
+    batch into pinned memory during this step. The batches are the same either way.
+    """
+
+    def __init__(self, sampler: Sampler, size: int, seed: int, device: torch.device) -> None:
+        self._sampler, self._size, self._seed, self._device = sampler, size, seed, device
+        self._resident: Tensor | None = None
+        self._thread: ThreadPoolExecutor | None = None
+        self._next: dict[int, Future[tuple[Batch, Generator]]] = {}
+        if device.type == "cuda":
+            needed = sampler.offsets[-1] * sampler.width * sampler.dtype.itemsize
+            self.keep_resident() if needed <= _room(device) else self.prefetch()
+
+    def keep_resident(self) -> None:
+        s = self._sampler
+        self._resident = torch.empty(s.offsets[-1], s.width, dtype=s.dtype, device=self._device)
+        for shard, (a, b) in zip(s.shards, pairwise(s.offsets), strict=True):
+            self._resident[a:b] = shard.take(torch.arange(b - a))
+
+    def prefetch(self) -> None:
+        # Pinning would otherwise open a context on the first GPU, from every process.
+        index = torch.cuda.current_device() if self._device.type == "cuda" else -1
+        self._thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(index,))
+
+    def _pick(self, step: int) -> tuple[Picks, Generator]:
+        rng = np.random.default_rng([self._seed, step])
+        return self._sampler.pick(self._size, rng), rng
+
+    def _stage(self, step: int) -> tuple[Batch, Generator]:
+        (tokens, lengths), rng = self._pick(step)
+        return Batch(self._sampler.gather(tokens, pin=self._device.type == "cuda"), lengths), rng
+
+    def batch(self, step: int) -> tuple[Batch, Generator]:
+        """With the generator that drew it, for the rest of the step's randomness."""
+        if self._resident is not None:
+            (tokens, lengths), rng = self._pick(step)
+            x = self._resident[send(torch.from_numpy(tokens), self._device)]
+        else:
+            staged = self._next.get(step)
+            (x, lengths), rng = staged.result() if staged else self._stage(step)
+            if self._thread:
+                self._next = {step + 1: self._thread.submit(self._stage, step + 1)}
+        return Batch(x.to(self._device, non_blocking=True).float(), lengths), rng
