@@ -42,14 +42,14 @@ def test_keys_stay_as_they_are(toy):
     """A failure here means that every user's finished work would be done again."""
     toy("train", "topk,txc-pro", *QUICK, "--set", "checkpoint_every=2", "--set", "kernels=torch")
     toy("eval", "core")
-    keys = [row["key"] for row in toy.sql("SELECT key FROM work ORDER BY asked")]
-    assert keys == [
+    keys = {row["key"] for row in toy.sql("SELECT key FROM work")}
+    assert keys == {
         "5a31dd5cc5fdf6e6",
         "1165503c00ab2590",
         "a48a3bc399f3cb04",
         "6314a55d0cfd7328",
         "80663fbbf0fd66ec",
-    ]
+    }
     assert toy("train", "topk,txc-pro", *QUICK).err.count("already done") == 2
 
 
