@@ -23,7 +23,11 @@ def saelens(width: int, d_sae: int, k: int, autocast: torch.autocast) -> Callabl
     sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=width, d_sae=d_sae, k=k, device=device))
     half = autocast.fast_dtype != torch.float32
     config = SAETrainerConfig(
-        total_training_samples=10**9, lr_end=0.0, train_batch_size_samples=1024, device=device, autocast=half
+        total_training_samples=10**9,
+        lr_end=0.0,
+        train_batch_size_samples=1024,
+        device=device,
+        autocast=half,
     )
     step: Callable[[Tensor], object] = SAETrainer(cfg=config, sae=sae, data_provider=iter(())).step
     return step

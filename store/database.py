@@ -16,6 +16,13 @@ from filelock import FileLock
 FILE = "tempbench.duckdb"
 PATIENCE_SECONDS = 10
 Connection = duckdb.DuckDBPyConnection
+_FILE_FAULTS = (
+    duckdb.IOException,
+    duckdb.TransactionException,
+    duckdb.FatalException,
+    duckdb.Error,
+)
+"""A wrong checksum raises the bare base class."""
 
 
 class StoreError(Exception):
@@ -104,11 +111,13 @@ def locked(root: Path, create: bool = False) -> Iterator[Path]:
         try:
             _bring_up_to_date(path)
             yield path
-        except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
+        except duckdb.Error as error:
+            if type(error) not in _FILE_FAULTS:
+                raise
             _engine.cache_clear()
             raise StoreError(
                 f"Cannot use {path}: {error}\nClose any other program that has it open, and "
-                "check that the disk has room."
+                "check that the disk has room. If the file is damaged, restore it from a copy."
             ) from error
 
 

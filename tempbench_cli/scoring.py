@@ -15,7 +15,8 @@ def eval(
     suite: Annotated[
         str,
         Argument(
-            help="core, denoising, coupling, probing, preference, backtracking or misalignment."
+            help="core, denoising, coupling, probing, preference, backtracking, misalignment or "
+            "features."
         ),
     ],
     runs: Annotated[

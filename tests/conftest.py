@@ -3,6 +3,11 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
+# Triton reads this when it is first imported, which transformers may do.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
 import processes
 import pytest
 import tiny

@@ -144,6 +144,16 @@ def test_selection_keeps_exactly_the_largest(seed):
     assert torch.equal(selection.batch_top_k(pre, k).to_dense(), (pre * (pre >= overall)).relu())
 
 
+@pytest.mark.parametrize("plain", [False, True], ids=["compiled", "plain"])
+@pytest.mark.parametrize("width", [40, 4096])
+def test_ties_neither_add_nor_lose_an_entry(width, plain):
+    pre = torch.randint(-2, 4, (6, width), generator=seeded(width)).float()
+    with using(PLAIN if plain else None):
+        kept = selection.top_k(pre, 9).to_dense()
+    assert torch.equal(kept.topk(9).values, pre.topk(9).values.relu())
+    assert torch.equal(kept, pre * (kept > 0)) and (kept > 0).sum(1).max() == 9
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_decoding_any_block_of_ragged_rows(seed):
     g = seeded(seed)

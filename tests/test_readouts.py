@@ -415,10 +415,11 @@ def test_report_draws_every_figure(cli, save, tmp_path, monkeypatch):
 
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", note)
     cli("report", "--out", tmp_path / "out")
-    assert set(drawn) == {"table-2", *(f"figure-{n}" for n in (3, "4b", "5b", 6, 7, 10, 13))}
+    assert set(drawn) == {f"figure-{n}" for n in ("1c", 3, "4b", "5b", 6, 7, 10, 13)}
     assert set(WORDS) <= set(drawn["figure-6"])
     own = scores(cli, "suite = 'backtracking' AND metric = 'pr_auc' AND budget = 8")["tfa", None]
-    assert f"{own:.3f}" in drawn["figure-4b"] and f"{own:.3f}".lstrip("0") in drawn["table-2"]
+    assert f"{own:.3f}" in drawn["figure-4b"]
+    assert f"{own:.3f}" in (tmp_path / "out/table-2.md").read_text()
 
 
 @pytest.mark.parametrize("recipe, runs", [("paper-probing", 24), ("paper-preference", 12)])

@@ -210,7 +210,7 @@ def test_every_link_leads_to_a_file_and_every_query_gives_its_csv(site, full):
     links = {link for text in pages.values() for link in re.findall(r'(?:href|src)="(.*?)"', text)}
     assert all((site / link).is_file() for link in links)
     assert all("<script>hacked" not in text for text in pages.values())
-    for name in ("figure-1c", "figure-16", "figure-17", "span-survival", "training-curves"):
+    for name in ("figure-1c", "figure-16", "figure-17", "span-survival", "figure-13"):
         assert {link[-3:] for link in links if link.startswith(name)} >= {
             "png",
             "svg",
@@ -228,10 +228,11 @@ def test_every_link_leads_to_a_file_and_every_query_gives_its_csv(site, full):
 
 def test_a_gap_names_a_command_that_fills_it(site, page, full):
     page.goto((site / "index.html").as_uri())
-    [score] = full.sql("FROM leaderboard WHERE metric = 'fvu_inliers'")
-    expect(page.locator("#overview tr", has_text="core")).to_contain_text(f"{score['value']:.3f}")
+    [score] = full.sql("FROM leaderboard WHERE metric = 'ce_recovered'")
+    row = page.locator("#overview tr", has_text="Reconstruction")
+    expect(row).to_contain_text(f"{score['value']:.3f}")
     expect(page.locator("#gaps")).to_contain_text("tempbench steer misalignment")
-    for suite, metric in (("core", "fvu_inliers"), ("preference", "semantic_mass")):
+    for suite, metric in (("core", "ce_recovered"), ("preference", "semantic_mass")):
         command = page.locator("#gaps code", has_text=f"eval {suite}").inner_text()
         full(*shlex.split(command)[1:])
         rows = full.sql(f"FROM summary WHERE metric = '{metric}' AND control IS NULL")
@@ -297,7 +298,7 @@ def test_an_empty_store_gets_a_site_and_the_users_files_are_kept(cli, tmp_path):
     (out / "index.html").unlink()
     for _ in range(2):
         cli("report", "--out", out)
-    assert "tempbench run paper-denoising" in (out / "index.html").read_text()
+    assert "tempbench run synthetic" in (out / "index.html").read_text()
     assert "tempbench eval features" in (out / "features.html").read_text()
     assert (out / "notes.txt").read_text() == "mine"
     assert not cli.store.exists()

@@ -26,7 +26,7 @@ def cache(tmp_path_factory):
     return tiny.write_activations(tmp_path_factory.mktemp("cache"), sequences)
 
 
-def trainer_for(cache, arch, **settings):
+def trainer_for(cache, arch, device="cpu", **settings):
     usual = {"k_pos": 2, "d_sae": 64, "batch_size": 16, "lr": 3e-3, "warmup_steps": 3}
     r = resolve(
         arch,
@@ -35,7 +35,7 @@ def trainer_for(cache, arch, **settings):
     )
     sampler = samples(cache, r.dictionary, r.training)
     start = untrained(r.dictionary, r.training, sampler)
-    return Trainer(start, r.training, sampler, torch.device("cpu"))
+    return Trainer(start, r.training, sampler, torch.device(device))
 
 
 def weights_after(trainer, steps):

@@ -120,6 +120,7 @@ def _record(panel: Panel, source: Work, examples: dict[int, str]) -> tuple[Work,
     verdicts = panel.grade(rubric, [{"examples": text} for text in examples.values()])
     replies = {j: v.answers for j, v in zip(examples, verdicts, strict=True) if v.answers}
     read = ((j, *read_reply(*answers.values())) for j, answers in replies.items())
+    rows: list[Row]
     rows = [{"feature": j, "explanation": text, "safety": tag} for j, text, tag in read if text]
     method = make_key(VERSION, rubric.contents, panel.identity(rubric))
     key = make_key("explain", method, source.key, list(examples), rows)

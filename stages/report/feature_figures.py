@@ -128,9 +128,11 @@ def _shapes(rows: list[Row]) -> Figure:
     axes, window = figure.subplots(), first["window_size"]
     x, y = np.array([(row["span"], row["survival"]) for row in rows], float).T
     axes.scatter(x, y, 6, look(first["arch"]).colour, alpha=0.5, linewidths=0, rasterized=True)
-    line = {"color": CONTROL_COLOUR, "linewidth": 0.9}
-    axes.axhline(1 / window, ls="--", label=f"needs one token in one slot (1/{window})", **line)
-    axes.axhline(first["untrained_survival"], ls=":", label="mean when untrained", **line)
+    for height, style, label in (
+        (1 / window, "--", f"needs one token in one slot (1/{window})"),
+        (first["untrained_survival"], ":", "mean when untrained"),
+    ):
+        axes.axhline(height, ls=style, label=label, color=CONTROL_COLOUR, linewidth=0.9)
     axes.set(
         xlim=(0.9, window + 0.1), ylim=(0, 1.02), title=f"{_name(first)}\n{len(rows):,} features"
     )

@@ -44,9 +44,9 @@ def read(path: Path) -> Foreign:
     model, layer = _place(path)
     arrays = load_file(path, _load)
     weights = Weights(path, {re.sub("^w_", "W_", name): t for name, t in arrays.items()})
-    shape = weights.left["W_dec"].shape if "W_dec" in weights.left else ()
+    shape = weights.left.get("W_dec", torch.empty(0)).shape
     require(len(shape) == 2, f"{path} lacks the matrix W_dec, so it is no SAE of Gemma Scope.")
-    d_sae, width = shape[0], shape[1]
+    d_sae, width = shape
     tensors = weights.usual(width, d_sae) | {"threshold": weights.take("threshold", d_sae)}
     weights.finish()
     return Foreign(assemble(tensors, None, subtract_bias=False), "Gemma Scope", path, model, layer)

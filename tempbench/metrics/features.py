@@ -10,7 +10,8 @@ EPSILON = 1e-8
 
 def position_norms(slabs: Tensor, window: int) -> Tensor:
     """(latents, window) from (latents, slots, d). The layers of a position count together."""
-    return slabs.reshape(len(slabs), window, -1).norm(dim=-1)
+    norms: Tensor = slabs.reshape(len(slabs), window, -1).norm(dim=-1)
+    return norms
 
 
 def mass(norms: Tensor) -> Tensor:

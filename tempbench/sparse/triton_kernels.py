@@ -55,11 +55,12 @@ def update_rows(
 ) -> None:
     row = tl.program_id(0)
     unscale, clip, rate = tl.load(factors), tl.load(factors + 1), tl.load(factors + 2)
-    correction, finite = tl.load(factors + 3), tl.load(factors + 4) > 0
+    correction, finite = tl.load(factors + 3), tl.load(factors + 4)
+    end = WIDTH * finite.to(tl.int32)  # after an overflow, no column moves
     parallel, norm = tl.load(along + row), tl.zeros([BLOCK], tl.float32)
     for first in range(0, WIDTH, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        at, live = row.to(tl.int64) * WIDTH + columns, (columns < WIDTH) & finite
+        at, live = row.to(tl.int64) * WIDTH + columns, columns < end
         w = tl.load(weight + at, live, 0.0)
         g = (tl.load(grad + at, live, 0.0) * unscale - parallel * w) * clip
         m = BETA1 * tl.load(mean + at, live, 0.0) + (1 - BETA1) * g
@@ -78,7 +79,7 @@ def update_rows(
         tl.debug_barrier()
         for first in range(0, WIDTH, BLOCK):
             columns = first + tl.arange(0, BLOCK)
-            at, live = row.to(tl.int64) * WIDTH + columns, (columns < WIDTH) & finite
+            at, live = row.to(tl.int64) * WIDTH + columns, columns < end
             unit = tl.load(weight + at, live, 0.0) / length
             tl.store(weight + at, unit, live)
             if ROUND:

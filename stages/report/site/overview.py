@@ -120,8 +120,8 @@ def _panel(axes: Axes, standing: Standing) -> None:
     axes.set_xlabel(standing.task.column.heading)
     about = fill(drawable(standing.measured_on), 44, max_lines=2, placeholder="…")
     axes.set_title(standing.task.name, loc="left", pad=6 + 8.5 * len(about.splitlines()))
-    above = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "bottom"}
-    axes.annotate(about, (0, 1), (0, 2), size=6.5, color=CONTROL_COLOUR, **above)
+    where = (0, 1), (0, 2), "axes fraction", "offset points"
+    axes.annotate(about, *where, size=6.5, color=CONTROL_COLOUR, va="bottom")
 
 
 def _draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:

@@ -1,0 +1,175 @@
+"""The CUDA path. Without a GPU, its kernels run in Triton's interpreter and are only compiled."""
+
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from test_oracle import CASES, assert_near, batch_for, pair, seeded
+from test_training import trainer_for
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stages.configs import shipped
+from tempbench.activations.feed import Feed
+from tempbench.activations.sampler import Batch, Sampler
+from tempbench.sparse.kernels import PLAIN, Parameter, using
+from tempbench.training.optimiser import FusedAdam
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no GPU")
+ARCHS = [arch for arch in shipped("locked_archs") if arch != "mlc"]
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from tempbench.sparse.triton_kernels import WARPS, measure_rows, update_rows
+
+for capability, half in ((90, "*bf16"), (86, "*fp16")):
+    for kernel in (measure_rows, update_rows):
+        fixed = {n: 11520 if n == "WIDTH" else True for n in kernel.arg_names if n.isupper()}
+        types = {n: "constexpr" if n in fixed else "*fp32" for n in kernel.arg_names}
+        types |= {"rounded": half} if "rounded" in types else {}
+        aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(types) - len(fixed))}
+        source = triton.compiler.ASTSource(kernel, types, fixed, aligned)
+        made = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
+        print(len(made.asm["cubin"]), made.asm["ptx"].count("ld.global.v4"))
+"""
+
+
+@pytest.fixture
+def fused():
+    pytest.importorskip("triton")
+    from tempbench.sparse.triton_kernels import TritonKernels
+
+    with using(kernels := TritonKernels()):
+        yield kernels
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    sequences = [torch.randn(12 + n, 8, generator=seeded(n)) + 1 for n in range(9)]
+    return tiny.write_activations(tmp_path_factory.mktemp("cache"), sequences)
+
+
+def on_device(batch):
+    return Batch(batch.x.to(DEVICE), batch.lengths)
+
+
+@pytest.mark.parametrize("case", CASES if DEVICE.type == "cuda" else ["toy", "txc-pro-toy"])
+def test_fused_steps_match_the_dense_oracle(fused, case):
+    ours, oracle = pair(case)
+    start = {name: t.detach().clone() for name, t in oracle.trained.items()}
+    optimiser = FusedAdam(ours.to(DEVICE), ours.constraints())
+    for step in range(3):
+        batch = batch_for(ours.config, step)
+        oracle.loss(batch, seeded(step)).backward()
+        oracle.update(1e-3)
+        ours.loss(on_device(batch), seeded(step)).total.backward()
+        optimiser.step(1e-3)
+    for name, p in oracle.trained.items():
+        if name != "key.bias":
+            assert_near(ours.get_parameter(name).cpu() - start[name], p - start[name], name, 2e-3)
+
+
+@pytest.mark.parametrize("finite", [1.0, 0.0])
+@pytest.mark.parametrize("constrained", [False, True])
+def test_rows_of_several_blocks_and_their_half_precision_copy(fused, constrained, finite):
+    weight, grad, mean, square = torch.randn(4, 3, 4500, generator=seeded(0)).to(DEVICE)
+    source = torch.nn.Parameter(torch.nn.functional.normalize(weight))
+    tensors = source.detach(), grad, mean, square.abs()
+    own = Parameter(source, *tensors, constrained, constrained)
+    plain = Parameter(source, *deepcopy(tensors), constrained, constrained)
+    factors = torch.tensor([0.25, 0.5, 1e-2, 3.0, finite], device=DEVICE)
+    with torch.autocast(DEVICE.type, torch.float16):
+        copy = fused.operand(source)
+        measured = fused.measure(own, factors[0])
+        torch.testing.assert_close(measured, PLAIN.measure(plain, factors[0]), rtol=1e-4, atol=1e-5)
+        fused.update(own, measured, factors)
+        PLAIN.update(plain, measured, factors)
+        torch.testing.assert_close(own[1:5], plain[1:5])
+        assert fused.operand(source) is copy and torch.equal(copy, source.half())
+        with torch.no_grad():
+            source[0] = 1  # as resampling and resuming do
+        assert torch.equal(fused.operand(source), source.half())
+
+
+def test_fp16_overflows_are_skipped_until_the_scale_fits(fused, cache):
+    def trained(**settings):
+        trainer = trainer_for(cache, "txc-base", DEVICE, d_sae=12, precision="fp16", **settings)
+        trainer.optimiser.scale.fill_(2**24)
+        losses = torch.stack([trainer.step() for _ in range(12)])
+        return losses, trainer.optimiser.state(), trainer.dictionary.state_dict()
+
+    own, plain = trained(), trained(kernels="torch")
+    assert 0 < own[1]["updates"] < 12 and own[0].isfinite().all()
+    torch.testing.assert_close(own, plain, atol=2e-3, rtol=2e-3)
+
+
+def test_the_kernels_compile_to_wide_loads_for_an_h100_and_an_a40(fused, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    (script := tmp_path / "build.py").write_text(COMPILE)
+    sizes = subprocess.check_output([sys.executable, script], env=environment).split()
+    assert len(sizes) == 8 and all(map(int, sizes))
+
+
+@pytest.mark.parametrize("length", [3, None])
+@pytest.mark.parametrize("mode", ["keep_resident", "prefetch"])
+def test_a_batch_is_the_same_however_it_reaches_the_device(cache, mode, length):
+    sampler = Sampler(cache, length)
+    feed = Feed(sampler, 6, 5, DEVICE)
+    feed._resident = None
+    getattr(feed, mode)()
+    for step in (0, 1, 2, 7, 8):
+        expected = sampler.draw(6, rng := np.random.default_rng([5, step]), DEVICE)
+        batch, after = feed.batch(step)
+        torch.testing.assert_close(batch, expected, atol=0, rtol=0)
+        assert after.random() == rng.random()
+
+
+class Reads(TorchDispatchMode):
+    """Notes each op whose result's size, or whose value on the host, depends on a device's data."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.nonzero.default and args[0].is_meta:
+            self.found.append(op)
+            return torch.empty(5, 1, dtype=torch.long, device="meta")
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_step_reads_nothing_back_from_the_device(cache, arch, monkeypatch):
+    """Meta tensors hold no data, so any read raises. Dead latents are listed once in 100 steps."""
+    monkeypatch.setattr("tempbench.sparse.ops._same_autocast", lambda _: nullcontext())
+    dictionary = (made := trainer_for(cache, arch)).dictionary.to("meta")
+    optimiser = FusedAdam(dictionary, dictionary.constraints(), scale_loss=True)
+    x, lengths = made._feed.batch(0)[0]
+    with Reads() as reads:
+        for step in range(3):
+            reads.found.clear()
+            dictionary.loss(Batch(x.to("meta"), lengths), seeded(step)).total.backward()
+            optimiser.step(1e-3)
+    assert not reads.found
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_gpu_learns_as_a_cpu_does_without_making_the_host_wait(cache, arch, precision):
+    gpu, cpu = trainer_for(cache, arch, DEVICE, precision=precision), trainer_for(cache, arch)
+    losses = [gpu.step() for _ in range(101)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses += [gpu.step() for _ in range(99)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = torch.stack([cpu.step() for _ in range(200)])[-30:].mean().item()
+    assert torch.stack(losses)[-30:].mean().item() == pytest.approx(expected, rel=0.15)

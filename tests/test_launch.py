@@ -1,0 +1,131 @@
+"""Several real processes on one command give what one process gives."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from conftest import Cli
+from safetensors.torch import load_file
+
+from stages import train
+from stages.sweep import Cell, perform_all
+from store import Outcome, Request, Store
+from tempbench.activations import writer
+
+RECIPE = """\
+steps:
+  - cache: {{model: {model}, layer: 1-2, data: {data}, context: 32, held_out: 0.2}}
+  - train: {{arch: [topk, txc-base], seed: [1, 2], k_pos: 2, d_sae: 32, steps: 60, batch_size: 8,
+            checkpoint_every: 20, eval_every: 20}}
+  - eval: {{suite: core}}
+  - report
+"""
+# Each process notes its shards and runs, and waits in the first until the other has one too.
+WORKER = """
+import os, sys, time
+from pathlib import Path
+from stages import train
+from tempbench.activations import writer
+from tempbench_cli.app import main
+
+def noted(owner, name):
+    real, notes = getattr(owner, name), Path(sys.argv[0]).with_name(name)
+    def call(*arguments):
+        with notes.open("a") as file:
+            print(os.environ["RANK"], os.getpid(), file=file)
+        deadline = time.monotonic() + 120
+        while len({line[0] for line in notes.read_text().splitlines()}) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        return real(*arguments)
+    setattr(owner, name, call)
+
+writer.SHARD_VALUES = 3000
+noted(writer, "write_shard")
+noted(train, "fit")
+main()
+"""
+SCORES = "SELECT run, metric, value FROM leaderboard ORDER BY ALL"
+
+
+def tensors(store):
+    return {str(p.relative_to(store)): load_file(p) for p in store.rglob("*.safetensors")}
+
+
+def launch(script, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = f"--nnodes 1 --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
+    return subprocess.Popen(
+        [sys.executable, "-m", "torch.distributed.run", *options.split(), script, *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_a_launch_shares_shards_and_cells_and_resumes_after_a_kill(
+    cli, models, corpus, tmp_path, capsys, monkeypatch
+):
+    (recipe := tmp_path / "recipe.yaml").write_text(RECIPE.format(model=models(), data=corpus))
+    (notes := tmp_path / "notes").mkdir()
+    (script := notes / "worker.py").write_text(WORKER)
+    monkeypatch.setattr(writer, "SHARD_VALUES", 3000)
+    (alone := Cli(tmp_path / "alone", capsys))("run", recipe)
+
+    first = launch(script, "--store", cli.store, "run", recipe)
+    while not any(cli.store.glob("runs/*/checkpoint.safetensors")):
+        assert first.poll() is None
+        time.sleep(0.01)
+    for pid in set((notes / "fit").read_text().split()[1::2]):
+        os.kill(int(pid), signal.SIGKILL)
+    assert first.wait() and "interrupted" in cli("status").out
+
+    second = launch(script, "--store", cli.store, "run", recipe)
+    assert second.communicate()[0].count("fvu_inliers leaves out") == 1 and not second.returncode
+    shards = (notes / "write_shard").read_text().split()[::2]
+    assert len(shards) == len([*alone.store.glob("caches/*/layer-1/*")]) and len(set(shards)) == 2
+    torch.testing.assert_close(tensors(cli.store), tensors(alone.store), atol=2e-3, rtol=2e-3)
+    assert cli.sql(SCORES) == [pytest.approx(row, abs=2e-3) for row in alone.sql(SCORES)]
+    assert len(cli.sql("FROM curves")) == 4 * 3
+
+
+def test_the_longest_ready_cell_goes_first(tmp_path):
+    order = []
+
+    def cell(key, cost, *later):
+        request = Request(
+            key=key, kind="t", default_name=key, has_folder=False, config={}, facts={}
+        )
+        return Cell(
+            request, lambda _: order.append(key) or Outcome(), cost=cost, then=lambda _: later
+        )
+
+    perform_all(Store(tmp_path), [cell("a", 1), cell("b", 5, cell("c", 9)), cell("d", 3)])
+    assert order == ["b", "c", "d", "a"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="helpers are for CPUs")
+def test_a_helper_shares_a_toy_sweep_and_changes_no_weight(cli, tmp_path, capsys, monkeypatch):
+    alone, fit = Cli(tmp_path / "alone", capsys), train.fit
+    sweep = ["train", "txc-base", "--k-pos", "1,2", "--steps", 20, "--batch-size", 32]
+    for each in (alone, cli):
+        each("cache", "denoising", "--sequences", 20, "--set", "held_out_sequences=5")
+    alone(*sweep)
+
+    def after_the_helper(*arguments):
+        deadline = time.monotonic() + 120
+        while not any(cli.store.glob("runs/*/weights.safetensors")):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        fit(*arguments)
+
+    monkeypatch.setattr(train, "spare_cores", lambda *_: 1)
+    monkeypatch.setattr(train, "fit", after_the_helper)
+    assert cli(*sweep).err.count("Training") == 1
+    torch.testing.assert_close(tensors(cli.store), tensors(alone.store), atol=0, rtol=0)
