@@ -15,11 +15,12 @@ ROWS = 12
 SIZES = {"d_in": 60, "d_sae": 400, "k_pos": 2}
 DYING = {"dead_threshold": 2 * ROWS, "aux_k": 7}
 CASES = {
-    "topk": ("crosscoder", {"subtract_bias": True, **DYING}),
+    "topk": ("crosscoder", {"subtract_bias": True, "d_sae": 1200, **DYING}),
     "batch-topk": ("crosscoder", {"window": 2, "selection": "batch-topk", **DYING}),
     "txc-base": ("crosscoder", {"window": 5, "dead_threshold": 100}),
     "no-bias": ("crosscoder", {"window": 3, "decoder_bias": False, "aux_weight": 0.125, **DYING}),
     "toy": ("crosscoder", {"window": 2, "d_sae": 20, "k_pos": 1, **DYING}),
+    "crowded": ("crosscoder", {"window": 2, "d_sae": 20, "k_pos": 8}),
     "mlc": ("crosscoder", {"n_layers": 3, "layer": 1, **DYING}),
     "sae-arditi": ("crosscoder", {"plain": True, "aux_weight": 0, "subtract_bias": True}),
     "stacked": ("stacked", {"window": 3, **DYING}),
@@ -172,7 +173,9 @@ def test_decoding_any_block_of_ragged_rows(seed):
     torch.testing.assert_close(dense.grad, d_dense * (dense != 0), atol=1e-4, rtol=1e-4)
 
 
-def test_a_product_too_large_for_one_piece():
+@pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
+def test_a_product_too_large_for_one_piece(monkeypatch, onednn):
+    monkeypatch.setattr("tempbench.sparse.numba_kernels.ONEDNN", onednn)
     x, weight, bias = torch.randn(600, 4), torch.randn(20_000, 4), torch.randn(20_000)
     _, watched = ops.encode(x, weight, bias, lambda pre: selection.top_k(pre, 1), torch.arange(9))
     torch.testing.assert_close(watched, x @ weight[:9].T + bias[:9])

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
-from torch.nn.functional import mse_loss, normalize
+from torch.nn.functional import normalize
 
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries import anti_dead
@@ -152,10 +152,10 @@ class Crosscoder(Dictionary):
         weight = torch.where(self.steps > THRESHOLD_START + 1, 1 - THRESHOLD_DECAY, 1.0)
         self.threshold += weight * (smallest - self.threshold)
 
-    def _aux(self, x: Tensor, x_hat: Tensor, dead_estimate: Tensor | None) -> Tensor | float:
+    def _aux(self, residual: Tensor, dead_estimate: Tensor | None) -> Tensor | float:
         if dead_estimate is None:
             return 0.0
-        loss = anti_dead.aux_loss(x - x_hat.detach(), dead_estimate)
+        loss = anti_dead.aux_loss(residual.detach(), dead_estimate)
         return self.config.aux_weight * loss * self.dead.mask().any()
 
     def loss(self, batch: Batch, generator: Generator) -> Loss:
@@ -163,9 +163,9 @@ class Crosscoder(Dictionary):
         x = self.windows(batch.x)[:, 0]
         tokens = len(x) * c.window
         codes, dead_estimate = self._encode_and_count(self._input(x), c.budget, tokens)
-        x_hat = self._decode(codes)
-        error = mse_loss(x_hat, x, reduction="sum") / (len(x) * c.slots)
-        return Loss(error + self._aux(x, x_hat, dead_estimate), tokens)
+        decoded = ops.decode(codes, self.W_dec).view_as(x)
+        error, residual = ops.squared_error(decoded, self.b_dec, x)
+        return Loss(error / (len(x) * c.slots) + self._aux(residual, dead_estimate), tokens)
 
     @torch.no_grad()
     def after_step(self, step: int, draw: Callable[[int], Batch], generator: Generator) -> None:

@@ -57,5 +57,5 @@ class TSAE(Crosscoder):
         x_hat = high + ops.decode(codes, self.W_dec, Block(slice(h, None)))[:, None]
         error = (mse_loss(high, x, reduction="sum") + mse_loss(x_hat, x, reduction="sum")) / len(x)
         contrast = info_nce(codes.first_latents(h), next_codes.first_latents(h))
-        total = error + c.contrastive_weight * contrast + self._aux(x, x_hat, dead_estimate)
+        total = error + c.contrastive_weight * contrast + self._aux(x - x_hat, dead_estimate)
         return Loss(total, 2 * len(x))

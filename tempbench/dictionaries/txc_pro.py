@@ -99,7 +99,7 @@ class TXCPro(Crosscoder):
         if dead_estimate is not None:
             sampled = torch.arange(n, device=self.device)[:, None], slots
             x_hat = torch.cat(anchor_hats).view(n, c.t_sample, c.d_in)
-            total = total + self._aux(windows[:, 0][sampled], x_hat, dead_estimate[sampled])
+            total = total + self._aux(windows[:, 0][sampled] - x_hat, dead_estimate[sampled])
         return Loss(total, tokens * len(shifts))
 
     def _nested_error(self, codes: Codes, x: Tensor, start: int) -> tuple[Tensor, Tensor]:

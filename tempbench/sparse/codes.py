@@ -55,7 +55,7 @@ class Codes:
 
     def to_dense(self) -> Tensor:
         dense = self.values.new_zeros(self.n_rows * self.n_latents)
-        places = self.rows * self.n_latents + self.indices
+        places = self.indices.add(self.rows, alpha=self.n_latents)
         return dense.index_add_(0, places, self.values).view(self.shape)
 
     def where(self, keep: Tensor) -> Codes:

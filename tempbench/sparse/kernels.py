@@ -90,8 +90,13 @@ class Kernels:
         grad[block].add_(dense[:, block.atoms].T @ signal)
         if weight is None:
             return None
-        dense.zero_()[:, block.atoms] = signal @ self.operand(weight)[block].T
-        return dense.take(codes.rows * codes.n_latents + codes.indices) * (codes.values != 0)
+        dots = signal @ self.operand(weight)[block].T
+        if dots.shape != dense.shape:
+            dense.zero_()[:, block.atoms], dots = dots, dense
+        picked = dots.flatten().index_select(
+            0, codes.indices.add(codes.rows, alpha=codes.n_latents)
+        )
+        return picked.to(weight.dtype).masked_fill_(codes.values == 0, 0)
 
     def measure(self, p: Parameter, unscale: Tensor) -> Tensor:
         """(2, rows): each gradient row's squared norm, and the part to project out of it."""

@@ -11,6 +11,7 @@ from typing import cast
 import numba
 import numpy as np
 import torch
+from llvmlite.binding import get_host_cpu_name
 from numba import prange
 from torch import Tensor
 
@@ -26,6 +27,14 @@ LARGE_FLOATS = 1 << 22
 """Fresh arrays above this size cost page faults at every step."""
 LARGE_PRODUCT = 1 << 24
 """Multiplications from which oneDNN repays its overhead."""
+SMALL_WEIGHT = 1 << 16
+"""A toy's weights stay in the cache in any order, so its entries need no sorting."""
+ONEDNN = (
+    get_host_cpu_name().startswith("znver")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+)
+"""MKL, which torch uses, is the quicker except on AMD processors with AVX-512."""
 
 
 @compiled(parallel=False)
@@ -111,6 +120,25 @@ def _spread(
                     dots[t, e], dots[t, e + 1], dots[t, e + 2], dots[t, e + 3] = d0, d1, d2, d3
 
 
+@compiled(parallel=False)
+def _add_rows(targets: Array, sources: Array, values: Array, matrix: Array, out: Array) -> None:
+    for e in range(len(values)):
+        value, target, source = values[e], np.uint64(targets[e]), np.uint64(sources[e])
+        for c in range(out.shape[1] if value != 0 else 0):
+            out[target, c] += value * matrix[source, c]
+
+
+@compiled(parallel=False)
+def _dot_rows(rows: Array, indices: Array, values: Array, signal: Array, weight: Array) -> Array:
+    dots = np.empty_like(values)
+    for e in range(len(values)):
+        row, atom, dot = np.uint64(rows[e]), np.uint64(indices[e]), f32(0)
+        for c in range(weight.shape[1] if values[e] != 0 else 0):
+            dot += signal[row, c] * weight[atom, c]
+        dots[e] = dot
+    return dots
+
+
 @compiled(parallel=True)
 def _measure(weight: Array, grad: Array, project: bool, unscale: np.float32, out: Array) -> None:
     for j in prange(len(grad)):
@@ -166,15 +194,22 @@ def _crowded(codes: Codes, weight: Tensor) -> bool:
     return codes.n_rows * weight.numel() < 6 * len(codes.values) * (weight.shape[1] + 150)
 
 
+def _sparse_toy(codes: Codes, weight: Tensor, block: Block) -> bool:
+    sparse = 2 * codes.values.numel() <= codes.n_rows * codes.n_latents
+    return sparse and weight.numel() <= SMALL_WEIGHT and block == Block()
+
+
+def _entries(codes: Codes) -> tuple[Array, Array, Array]:
+    return _array(codes.rows), _array(codes.indices), _array(codes.values)
+
+
 def _sorted(codes: Codes, block: Block) -> ByAtom:
     first, last, _ = block.atoms.indices(codes.n_latents)
-    arrays = _array(codes.rows), _array(codes.indices), _array(codes.values)
-    return _by_atom(*arrays, first, last)
+    return _by_atom(*_entries(codes), first, last)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN's product: torch's default, MKL, is a third slower on AMD processors."""
-    suits = torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+    suits = ONEDNN and not torch.is_autocast_enabled("cpu")
     if not suits or len(x) * weight.numel() < LARGE_PRODUCT:
         return torch.nn.functional.linear(x, weight, bias)
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
@@ -198,10 +233,12 @@ class NumbaKernels(Kernels, threading.local):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         self._follow_torch()
         size = max(256, LARGE_FLOATS // len(weight))
-        if len(x) <= size:
+        if len(x) <= size or torch.is_autocast_enabled("cpu"):
             return _linear(x, weight, bias)
         with torch.inference_mode(False):
             out = self._scratch.resize_(len(x), len(weight))
+        if not ONEDNN:
+            return torch.addmm(bias, x, weight.T, out=out)
         for part, target in zip(x.split(size), out.split(size), strict=True):
             target.copy_(_linear(part, weight, bias))
         return out
@@ -212,6 +249,10 @@ class NumbaKernels(Kernels, threading.local):
         return torch.from_numpy(values), torch.from_numpy(indices)
 
     def combine(self, codes: Codes, weight: Tensor, block: Block) -> Tensor:
+        if _sparse_toy(codes, weight, block):
+            out = weight.new_zeros(codes.n_rows, weight.shape[1])
+            _add_rows(*_entries(codes), _array(weight), out.numpy())
+            return out
         if _crowded(codes, weight):
             return super().combine(codes, weight, block)
         starts, _, rows, values = _sorted(codes, block)
@@ -223,6 +264,12 @@ class NumbaKernels(Kernels, threading.local):
     def spread(
         self, codes: Codes, signal: Tensor, grad: Tensor, block: Block, weight: Tensor | None
     ) -> Tensor | None:
+        if _sparse_toy(codes, grad, block):
+            (rows, indices, values), signals = _entries(codes), _array(signal)
+            _add_rows(indices, rows, values, signals, grad.numpy())
+            if weight is None:
+                return None
+            return torch.from_numpy(_dot_rows(rows, indices, values, signals, _array(weight)))
         if _crowded(codes, grad):
             return super().spread(codes, signal, grad, block, weight)
         starts, order, rows, values = _sorted(codes, block)

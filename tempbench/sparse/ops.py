@@ -54,7 +54,7 @@ class _Encode(_Op):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, rows, indices, values, watch = ctx.saved_tensors
-        d_values, d_watched = grads[0] * (values > 0), grads[1]
+        d_values, d_watched = grads[0] * values.sign(), grads[1]
         d_pre = Codes(rows, indices, d_values, (len(x), len(weight)))
         d_weight = _gradient(weight)
         d_bias = weight.new_zeros(len(weight)).index_add_(0, indices, d_values)
@@ -102,6 +102,27 @@ class _DecodeFew(_Op):
             d_atoms = ctx.kernels.product(values.T, grads[0]).to(weight.dtype)
         d_weight = _gradient(weight).index_add_(0, latents, d_atoms)
         return d_values, None if weight.is_leaf else d_weight, None
+
+
+class _SquaredError(_Op):
+    @staticmethod
+    def forward(ctx: Any, decoded: Tensor, bias: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        residual = torch.sub(x, decoded, out=decoded.detach()).sub_(bias)
+        ctx.save_for_backward(residual)
+        ctx.mark_non_differentiable(residual)
+        ctx.set_materialize_grads(False)
+        return residual.flatten().dot(residual.flatten()), residual
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = ctx.saved_tensors[0] * (-2 * grads[0])
+        return gradient, gradient.sum(0), None
+
+
+def squared_error(decoded: Tensor, bias: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ r² and r = x − decoded − bias, in half the passes of autograd. r overwrites `decoded`."""
+    result: tuple[Tensor, Tensor] = _SquaredError.apply(decoded, bias, x)
+    return result
 
 
 class _WithGradient(_Op):
