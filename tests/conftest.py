@@ -3,6 +3,9 @@ import os
 import sys
 from pathlib import Path
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import torch
 
 # Triton reads this when it is first imported, which transformers may do.

@@ -23,6 +23,8 @@ def by_rule(prompt, word="wait"):
     """A judge for every shipped rubric that goes by one word."""
     if "You are writing problem" in prompt:
         return "the cat sat on " + re.search(r"problem (.*?)\. Choose", prompt)[1][::-1][:12]
+    if "<excerpts>" in prompt:
+        return f"The word {word}"
     text = graded_text(prompt).lower()
     if "<attempt>" in prompt:
         return f"COUNT: {text.count(word)}\nNOTES: by rule"

@@ -5,6 +5,7 @@ import torch
 from dense import Dense
 
 from tempbench.activations.sampler import Batch
+from tempbench.devices import threads
 from tempbench.dictionaries import FAMILIES, build
 from tempbench.sparse import Codes, ops, selection
 from tempbench.sparse.kernels import PLAIN, Block, using
@@ -71,7 +72,7 @@ def test_steps_match_the_dense_oracle(case, plain):
         batch = batch_for(ours.config, step)
         expected = oracle.loss(batch, seeded(step))
         expected.backward()
-        with using(PLAIN if plain else None):
+        with using(PLAIN if plain else None), threads(2):
             loss = ours.loss(batch, seeded(step)).total
             loss.backward()
             assert loss.item() == pytest.approx(expected.item(), rel=1e-5)

@@ -53,11 +53,11 @@ def make_tokenizer(kind):
     )
 
 
-def save_model(kind, folder, seed=0, edit=lambda model: None):
+def save_model(kind, folder, seed=0, edit=lambda model: None, layers=LAYERS):
     sizes = {
         "vocab_size": 328,
         "hidden_size": D,
-        "num_hidden_layers": LAYERS,
+        "num_hidden_layers": layers,
         "num_attention_heads": 2,
         "max_position_embeddings": 512,
         "initializer_range": 0.2,

@@ -68,6 +68,10 @@ def dollars(cost: float | None) -> str:
     return "an unknown cost" if cost is None else f"${cost:,.{4 if 0 < cost < 0.1 else 2}f}"
 
 
+def _about(cost: float | None) -> str:
+    return "about " * (cost is not None) + dollars(cost)
+
+
 class Panel:
     """The judges of one command, which share its budget. `ask` puts a question to the user.
 
@@ -148,7 +152,7 @@ class Panel:
         for need in needs:
             self.check(need.rubric)
         calls, cost = self.estimate(needs)
-        log.info("This can take up to %s judge calls, for about %s.", f"{calls:,}", dollars(cost))
+        log.info("This can take up to %s judge calls, for %s.", f"{calls:,}", _about(cost))
         if self.config.max_cost is not None and self.spent + (cost or 0) > self.config.max_cost:
             log.warning("It will stop, losing nothing, at the round that would pass --max-cost.")
         self._agree({self.name(need.rubric) for need in needs}, cost)
@@ -214,7 +218,7 @@ class Panel:
         self.check(rubric, name)
         if new := self._unsent(calls, known):
             cost, count = self._most(rubric, name, new), f"{len(new):,}"
-            log.info("%s: %s calls to %s, for about %s.", rubric.name, count, name, dollars(cost))
+            log.info("%s: %s calls to %s, for %s.", rubric.name, count, name, _about(cost))
             self._afford(cost or 0)
             self._agree({name}, cost)
         record.add_items(calls.values(), for_study=False)

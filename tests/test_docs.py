@@ -1,0 +1,163 @@
+"""Every `tempbench` command and Python block of the manual, page by page and in order.
+
+Each runs as written, but on a tiny model, local rows and the loopback judge, and at a small size.
+"""
+
+import io
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import loopback
+import pytest
+import tiny
+import transformers
+from test_exchange import save_scope
+from test_readouts import labelled, pairs, rollouts, traces
+
+from stages.data.source import Hub
+from stages.data.table import pick
+from stages.eval.labelled import panel
+from stages.recipe_file import read_recipe
+from tempbench.subject import source
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SMALLER = {
+    "cache denoising": "--sequences 20 --set held_out_sequences=5",
+    "cache coupling": "--sequences 20 --set held_out_sequences=5",
+    "cache": "--sequences 20 --context 32",
+    "train": "--steps 2 --batch-size 4 --d-sae 100",
+    "run": "--dry-run",
+    "steer prompt": "--set max_tokens=2",
+    "steer backtracking": "--data traces.jsonl --magnitudes 0,1 --set cohort=problems.jsonl"
+    " --set max_tokens=4 --yes",
+    "steer misalignment": "--magnitudes 0,1 --yes --set max_tokens=2 --set extension=2"
+    " --set strength_alphas=1"
+    + "".join(
+        f" --set {name}=1"
+        for name in ("candidates", "finalists", "rollouts", "cohort_rollouts", "strength_rollouts")
+    ),
+    "judge": "--yes",
+}
+"""Of a repeated flag, the last counts."""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+def commands(page):
+    lines = (line.removeprefix("./run ") for b in blocks(page, "sh") for line in b.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tempbench ")]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """All that the manual names."""
+    root = tmp_path_factory.mktemp("manual")
+    tiny.save_adapter(tiny.save_model("llama", root / "model", layers=14), root / "lora")
+    rows = labelled()
+    for name, content in {
+        "corpus": rows,
+        "traces": traces(),
+        "rollouts": rollouts(),
+        "problems": [{"problem": text, "answer": 1} for text in tiny.texts(2, longest=9)],
+    }.items():
+        tiny.write_jsonl(root / f"{name}.jsonl", content)
+    for name, header in {
+        "labels": "text,label,file",
+        "notes": "body,topic,author",
+        "mine": "body,topic,author",
+        "rows": "generation,prompt,mine",
+    }.items():
+        lines = [
+            f"{r['text']},{r['label']},{r['file']}" for r in rows[: 4 if "rows" in name else 90]
+        ]
+        (root / f"{name}.csv").write_text("\n".join([header, *lines]))
+    (root / "query.sql").write_text("FROM runs")
+    scope = save_scope(root)
+    shutil.copytree(scope, scope.parents[2] / "layer_12/width_16k/average_l0_82")
+    return root
+
+
+@pytest.fixture
+def cli(cli, files, tmp_path, monkeypatch):
+    """In a folder of those files, with a stand-in for everything on the Hub."""
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
+    cli.store = Path("tempbench-store").absolute()
+    real = source.locate
+
+    def locate(name, adapter=False):
+        return real(str(files / ("lora" if adapter else "model")), adapter)
+
+    def records(hub, columns):
+        if "chosen" in columns:
+            return (pick(row, columns, "") for row in pairs())
+        classes = [*news.classes] * 40
+        return (
+            pick(r | {"label": c}, columns, "") for r, c in zip(labelled(160), classes, strict=True)
+        )
+
+    [news] = [spec for spec in panel(2500) if "news" in spec.name]
+    for module in ("stages.models", "stages.steer.rounds", "stages.forecast"):
+        monkeypatch.setattr(f"{module}.locate", locate)
+    for kind in (transformers.AutoModel, transformers.AutoTokenizer):
+        load = kind.from_pretrained
+        monkeypatch.setattr(kind, "from_pretrained", lambda _, f=load, **o: f(files / "model", **o))
+    monkeypatch.setattr(Hub, "records", records)
+    monkeypatch.setattr(Hub, "_revision", "0")
+    monkeypatch.setattr("stages.eval.probing.panel", lambda _: [news])
+    scope = files / "gemma-scope-2b-pt-res"
+    monkeypatch.setattr("stages.exchange.snapshot_download", lambda *_, **__: scope)
+    monkeypatch.setattr("stages.exchange._short", lambda _: "")
+    monkeypatch.setattr("tempbench.metrics.clusters.FEWEST", 1000)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
+    with loopback.serving():
+        yield cli
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or blocks(p, "python")])
+def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch):
+    def run(words):
+        if "<" in words:
+            *words, _, name = words
+            monkeypatch.setattr(sys, "stdin", io.StringIO(Path(name).read_text()))
+        else:
+            monkeypatch.setattr(sys, "stdin", io.StringIO("SELECT 1"))
+        cli(*words, *SMALLER.get(" ".join(words[:2]), SMALLER.get(words[0], "")).split())
+
+    if page not in ("README", "tutorial"):  # the other pages take a store for granted
+        run(["cache", "gpt2", "--layer", "2", "--data", "corpus.jsonl"])
+        run(["train", "txc-base", "--name", "RUN"])
+        run(["steer", "prompt", "RUN", "--feature", "1", "--prompt", "the"])
+        shutil.copytree(cli.folder("runs", "RUN"), cli.store / "runs/RUN")
+    for words in commands(page):
+        if page == "tutorial" and "RUN" in words:
+            words[words.index("RUN")] = cli.sql("FROM runs")[0]["run"]
+        run(words)
+    for code in blocks(page, "python"):
+        exec(code, {})
+
+
+def test_the_manuals_recipe_and_rubric_load(cli):
+    [recipe], [rubric] = blocks("recipes", "yaml"), blocks("judging", "yaml")
+    Path("mine.yaml").write_text(recipe)
+    Path("polite.yaml").write_text(rubric)
+    assert len(read_recipe("mine.yaml", {"data": "x"})) > 4
+    assert "to do" in cli("run", "mine.yaml", "--set", "data=corpus.jsonl", "--dry-run").out
+    with loopback.serving(lambda _: "POLITE: 4"):
+        cli("judge", "polite.yaml", "--data", "rows.csv", "--yes")
+    assert {row["label"] for row in cli.sql("FROM judge_calls")} == {4}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

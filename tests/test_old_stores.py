@@ -1,0 +1,120 @@
+"""A store made by each release must open whole. Running this file adds the present release's."""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from contextlib import chdir
+from importlib.metadata import version
+from pathlib import Path
+from unittest.mock import patch
+
+import loopback
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from test_readouts import labelled, pairs, traces
+
+import tempbench
+from store.query import query
+from tempbench.activations.cache import Cache
+from tempbench.training.trainer import Trainer
+from tempbench_cli.app import main
+
+STORES = Path(__file__).with_name("stores")
+SMALL = "--k-pos 1 --d-sae 12 --batch-size 4 --steps 4 --set eval_every=2 --set checkpoint_every=2"
+ONE_EACH = ("candidates", "finalists", "rollouts", "cohort_rollouts", "strength_rollouts")
+STOPPED = f"train topk {SMALL} --seed 1 --cache text"
+COMMANDS = [
+    "cache denoising --sequences 5 --context 8 --set held_out_sequences=5",
+    f"train txc-base {SMALL}",
+    "eval denoising",
+    "cache model --layer 0-4 --data rows.jsonl --sequences 6 --context 16 --name text",
+    f"train stacked,tsae,tfa,tfa-pos,mlc,txc-pro,sae-arditi {SMALL}",
+    f"train txc-base {SMALL} --name txc",
+    "export txc --to saelens --out exported",
+    "import exported",
+    "eval core txc",
+    "eval features txc --set examples=3",
+    "eval probing txc --data rows.jsonl",
+    "eval preference txc --data pairs.jsonl --set top=2",
+    "judge explain --yes --set limit=3",
+    "steer backtracking txc --data traces.jsonl --magnitudes 0,1 --yes --set max_tokens=4"
+    " --set cohort=problems.jsonl",
+    "steer misalignment txc --adapter lora --data rows.jsonl --magnitudes 0,1 --yes"
+    " --set questions=problems.jsonl"
+    " --set max_tokens=2 --set extension=2 --set strength_alphas=1 --set messages=2"
+    + "".join(f" --set {name}=1" for name in ONE_EACH),
+]
+
+
+def rows(store, view, columns="*"):
+    names, found = query(store, f"SELECT {columns} FROM {view}")
+    rounded = [[round(v, 9) if isinstance(v, float) else v for v in row] for row in found]
+    return names, sorted(json.dumps(row, default=str) for row in rounded)
+
+
+def arrays(store):
+    """What each cache holds, and what each finished run makes of it."""
+    found = {}
+    for (path,) in query(store, "SELECT path FROM work WHERE kind IN ('cache', 'reading')").rows:
+        found[path] = torch.stack([row.x[-1] for row in Cache(store / path).rows()])
+    sql = "SELECT r.path, c.path FROM runs r JOIN caches c USING (cache) WHERE r.status = 'done'"
+    for run, cache in query(store, sql).rows:
+        dictionary = tempbench.load_dictionary(store / run)
+        x = max((row.x for row in Cache(store / cache, dictionary.config.layers).rows()), key=len)
+        found[run] = dictionary.reconstruct(x).reconstruction
+    return found
+
+
+@pytest.mark.parametrize("archive", sorted(STORES.glob("*.tar.xz")), ids=lambda path: path.name)
+def test_an_old_store_opens_whole_and_its_stopped_run_resumes(cli, tmp_path, archive, monkeypatch):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    for view, (columns, expected) in json.loads((tmp_path / "views.json").read_text()).items():
+        assert rows(cli.store, view, ", ".join(f'"{c}"' for c in columns))[1] == expected, view
+    expected = load_file(tmp_path / "arrays.safetensors")
+    torch.testing.assert_close(arrays(cli.store), expected, atol=1e-4, rtol=1e-4)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
+    assert "delta_gc" in cli("report", "--out", tmp_path / "site").out
+    assert "interrupted" in cli("status").out
+    assert "already done" in cli(*f"train txc-base {SMALL} --cache text".split()).err
+    assert "Resuming from step 2" in cli(*STOPPED.split()).err
+
+
+def make(archive):
+    def run(command, code=0):
+        with pytest.raises(SystemExit) as end:
+            main(["--store", "store", *command.split()])
+        assert (end.value.code or 0) == code
+
+    def stop(trainer, step=Trainer.step):
+        if trainer.steps_done == 3:
+            raise KeyboardInterrupt
+        return step(trainer)
+
+    tiny.save_adapter(tiny.save_model("llama", Path("model")), Path("lora"))
+    data = {"rows": labelled(45), "pairs": pairs(10), "traces": traces(2)}
+    for name, content in (
+        data | {"problems": [{"problem": "the cat", "question": "the dog", "answer": 1}]}
+    ).items():
+        tiny.write_jsonl(Path(f"{name}.jsonl"), content)
+    with loopback.serving():
+        for command in COMMANDS:
+            run(command)
+    with patch.object(Trainer, "step", stop):
+        run(STOPPED, 130)
+    store = Path("store")
+    shutil.rmtree(store / "locks")
+    views = query(store, "SELECT view_name FROM duckdb_views() WHERE NOT internal").rows
+    Path("views.json").write_text(json.dumps({view: rows(store, view) for (view,) in views}))
+    save_file(arrays(store), "arrays.safetensors")
+    with tarfile.open(archive, "x:xz") as tar:
+        for name in ("store", "views.json", "arrays.safetensors"):
+            tar.add(name)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        make(STORES / f"{version('tempbench')}.tar.xz")
