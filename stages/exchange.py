@@ -16,16 +16,16 @@ from stages.progress import log
 from stages.resources import check_disk
 from stages.settings import Settings, as_text, changed, choose, make, make_key, make_name
 from stages.sweep import Cell, Sweep, perform_all
-from stages.train import HELD_OUT_SEQUENCES, HELD_OUT_WINDOWS, chosen_cache
+from stages.train import chosen_cache
 from store import Job, Outcome, Request, Store, Work
 from tempbench import formats
 from tempbench.activations.cache import Cache
 from tempbench.dictionaries import Dictionary
-from tempbench.dictionaries.folder import WEIGHTS, config_as_json, write_config
+from tempbench.dictionaries.folder import CONFIG, WEIGHTS, config_as_json, write_config
 from tempbench.dictionaries.portable import Portable
 from tempbench.errors import InputError, require
-from tempbench.files import write_tensors
-from tempbench.training.loop import held_out_scores
+from tempbench.files import intact, write_tensors
+from tempbench.training.loop import held_out_batch, held_out_scores
 from tempbench.training.trainer import TrainConfig, samples
 
 VERSION = 1
@@ -155,8 +155,7 @@ def _measure(dictionary: Dictionary, folder: Path) -> tuple[float, float]:
     """NMSE and L0 on the sample that `train` reports on. A threshold's L0 becomes its k_pos."""
     c = dictionary.config
     held_out = samples(Cache(folder, c.layers), c, TrainConfig(), held_out=True)
-    count = HELD_OUT_WINDOWS if c.sample_length else HELD_OUT_SEQUENCES
-    nmse, l0 = held_out_scores(dictionary, held_out.draw(count, np.random.default_rng(0)))
+    nmse, l0 = held_out_scores(dictionary, held_out_batch(held_out, dictionary))
     if isinstance(dictionary, Portable) and dictionary.config.selection == "threshold":
         k_pos = min(max(1, round(l0)), c.d_sae // c.slots)
         dictionary.config = replace(dictionary.config, k_pos=k_pos)
@@ -217,7 +216,7 @@ def import_run(store: Store, settings: Settings) -> Sweep:
         request,
         save,
         prepare=lambda: check_disk(store.root, 4 * parameters, "This run", "Free some space"),
-        whole=lambda folder: (folder / WEIGHTS).exists(),
+        whole=lambda folder: intact(folder / CONFIG, folder / WEIGHTS),
     )
     return perform_all(store, [cell])
 

@@ -32,11 +32,10 @@ from tempbench.dictionaries.folder import (
 )
 from tempbench.errors import InputError, require
 from tempbench.files import intact
-from tempbench.training.loop import Point, fit, held_out_scores
+from tempbench.training.loop import Point, fit, held_out_batch, held_out_scores
 from tempbench.training.trainer import SMOKE_STEPS, Trainer, is_toy, samples, untrained
 
 VERSION = 1
-HELD_OUT_WINDOWS, HELD_OUT_SEQUENCES = 1024, 16
 HELPER_STEPS, HELPER_BYTES = 2500, 1 << 30
 """The toy steps that repay a helper's start, and the memory that it may take."""
 
@@ -75,6 +74,7 @@ class _Run:
     def cell(self) -> Cell:
         d, t = self._config.dictionary, self._config.training
         matrix = d.d_sae * (d.d_in if d.sample_length else d.d_sae)
+        vectors = t.batch_size * (d.sample_length or self._positions) * d.n_layers
         return Cell(
             self.request,
             self._train,
@@ -82,11 +82,7 @@ class _Run:
             self._check,
             whole=lambda folder: intact(folder / CONFIG, folder / WEIGHTS),
             tidy=lambda folder: (folder / CHECKPOINT).unlink(missing_ok=True),
-            cost=t.steps
-            * t.batch_size
-            * (d.sample_length or self._positions)
-            * d.n_layers
-            * matrix,
+            cost=t.steps * vectors * matrix,
         )
 
     @cached_property
@@ -130,8 +126,7 @@ class _Run:
             db.execute("DELETE FROM curve_points WHERE key = ? AND step > ?", stale)
         about = {"arch": self._config.arch, "training": asdict(t), "cache": self._cache.facts}
         write_config(folder, d, about)
-        count = HELD_OUT_WINDOWS if d.sample_length else HELD_OUT_SEQUENCES
-        probe = held_out.draw(count, np.random.default_rng(0), self._device)
+        probe = held_out_batch(held_out, trainer.dictionary)
         with _Curve(job, t.steps, "steps", trainer.steps_done) as curve:
             fit(trainer, probe, folder, curve)
         nmse, l0 = held_out_scores(trainer.dictionary, probe)

@@ -179,8 +179,7 @@ def plan(store: Store, config: CacheConfig, given_name: str | None) -> Cell:
     )
 
     def check_room(tokens: int) -> None:
-        size = tokens * len(layers) * (subject.d * (4 if config.dtype == "float32" else 2) + 16)
-        size -= disk_use(store.root / "caches" / name)
+        size = writer.size(tokens) - disk_use(store.root / "caches" / name)
         check_disk(store.root, size, "This cache", "Lower --sequences, cache fewer layers")
 
     def prepare() -> None:

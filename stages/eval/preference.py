@@ -21,8 +21,10 @@ from stages.progress import bar
 from store import Outcome
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import require, require_positive
+from tempbench.metrics.features import TopWindows
 from tempbench.metrics.preference import TIERS, Decomposition, decompose
 from tempbench.metrics.probes import resampled
+from tempbench.sparse import Codes
 from tempbench.subject.tokens import Tokens, tokenize
 
 VERSION = 1
@@ -76,40 +78,29 @@ def _response_codes(reading: Reading, dictionary: Dictionary) -> Iterator[Tensor
         yield torch.cat([dense.new_zeros(notes["length"] - full, c.n_latents), dense])
 
 
-class _Peaks:
-    """Each latent's strongest response tokens so far."""
+def _noting(peaks: TopWindows, responses: Iterator[Tensor]) -> Iterator[Tensor]:
+    for passage, codes in enumerate(responses):
+        peaks.add(passage, Codes.from_dense(codes))
+        yield codes
 
-    def __init__(self, latents: int) -> None:
-        self.values = torch.zeros(EXAMPLES, latents)
-        self.places = torch.zeros(EXAMPLES, latents, 2, dtype=torch.long)
-        """The passage, and the token within its response."""
 
-    def add(self, passage: int, codes: Tensor) -> Tensor:
-        live = (codes.amax(0) > self.values[-1]).nonzero()[:, 0]
-        self.values[:, live], best = torch.cat([self.values[:, live], codes[:, live]]).topk(
-            EXAMPLES, 0
-        )
-        old = self.places[best.clamp(max=EXAMPLES - 1), live]
-        new = torch.stack([torch.full_like(best, passage), best - EXAMPLES], -1)
-        self.places[:, live] = torch.where(best[..., None] < EXAMPLES, old, new)
-        return codes
-
-    def examples(self, reading: Reading, features: list[int]) -> Iterator[dict[str, Any]]:
-        wanted = set(self.places[:, features, 0].flatten().tolist())
-        passages = {i: p for i, p in enumerate(reading.passages()) if i in wanted}
-        for feature in features:
-            for i in self.values[:, feature].nonzero()[:, 0].tolist():
-                passage, token = self.places[i, feature].tolist()
-                text, (_, spans), notes, _ = passages[passage]
-                at = notes["first"] + token
-                near, (a, b) = spans[max(0, at - EXAMPLE_REACH) : at + EXAMPLE_REACH + 1], spans[at]
-                yield {
-                    "feature": feature,
-                    "rank": i + 1,
-                    "activation": self.values[i, feature].item(),
-                    "label": notes["side"],
-                    "text": f"{text[near[0][0] : a]}**{text[a:b]}**{text[b : near[-1][1]]}",
-                }
+def _examples(peaks: TopWindows, reading: Reading, features: list[int]) -> Iterator[dict[str, Any]]:
+    """Each feature's strongest response tokens, in their context."""
+    wanted = set(peaks.places[:, features, 0].flatten().tolist())
+    passages = {i: p for i, p in enumerate(reading.passages()) if i in wanted}
+    for feature in features:
+        for i in peaks.values[:, feature].nonzero()[:, 0].tolist():
+            passage, token = peaks.places[i, feature].tolist()
+            text, (_, spans), notes, _ = passages[passage]
+            at = notes["first"] + token
+            near, (a, b) = spans[max(0, at - EXAMPLE_REACH) : at + EXAMPLE_REACH + 1], spans[at]
+            yield {
+                "feature": feature,
+                "rank": i + 1,
+                "activation": peaks.values[i, feature].item(),
+                "label": notes["side"],
+                "text": f"{text[near[0][0] : a]}**{text[a:b]}**{text[b : near[-1][1]]}",
+            }
 
 
 def _tier_scores(found: Decomposition, control: str | None = None) -> Iterator[Score]:
@@ -165,7 +156,7 @@ class Preference(Readout[PreferenceConfig, Reading]):
         self.loaded(run).make()
 
     def score(self, run: Run) -> Outcome:
-        reading, peaks = self.loaded(run), _Peaks(run.config.n_latents)
+        reading, peaks = self.loaded(run), TopWindows(run.config.n_latents, EXAMPLES, gap=1)
         lengths = np.array([notes["length"] for notes in reading.notes]).reshape(-1, 2)
         pairs, top = len(lengths), self.config.top
 
@@ -174,7 +165,7 @@ class Preference(Readout[PreferenceConfig, Reading]):
             return decompose(means[::2], means[1::2], lengths, top, weights)
 
         once = np.ones((1, pairs), np.int16)
-        codes = (peaks.add(*pair) for pair in enumerate(_response_codes(reading, run.dictionary())))
+        codes = _noting(peaks, _response_codes(reading, run.dictionary()))
         found, *others = ranked(codes, np.r_[once, resampled(pairs)])
         [floor] = ranked(_response_codes(reading, run.untrained()), once)
         masses = np.array([other.semantic_mass for other in others])
@@ -184,7 +175,7 @@ class Preference(Readout[PreferenceConfig, Reading]):
                 {"feature": j, "rank": rank, "delta": delta, "length_r": r, "tier": TIERS[tier]}
                 for rank, (j, delta, r, tier) in enumerate(columns, 1)
             ],
-            "ranked_examples": list(peaks.examples(reading, found.features.tolist())),
+            "ranked_examples": list(_examples(peaks, reading, found.features.tolist())),
             "resamples": [draws("semantic_mass", None, "pairs", pairs, masses)],
         }
         starts = (notes["first"] for notes in reading.notes)

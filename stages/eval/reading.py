@@ -124,12 +124,10 @@ class Reading:
         return (Entry(i, p.tokens, start=p.start) for i, p in enumerate(self.passages()))
 
     def _check(self) -> None:
-        subject, layers, dtype = self.reader
-        tokens = sum(entry.stored for entry in self._entries())
-        size = tokens * len(layers) * (subject.d * (4 if dtype == "float32" else 2) + 16)
+        size = self._writer.size(sum(entry.stored for entry in self._entries()))
         size -= disk_use(self._store.root / "readings" / self._cell.request.default_name)
         check_disk(self._store.root, size, f"Reading {self.label}", "Give fewer rows")
-        _ = subject.model
+        _ = self.reader.subject.model
 
     def _write(self, job: Job) -> Outcome:
         with replacing(job.folder / PASSAGES) as draft:

@@ -94,6 +94,11 @@ class CacheWriter:
     lock: Callable[[int], BaseFileLock]
     """The claim on the shard of this number."""
 
+    def size(self, tokens: int) -> int:
+        """Bytes on disk."""
+        vector = self.subject.d * (4 if self.dtype == "float32" else 2)
+        return tokens * len(self.layers) * (vector + 16)
+
     def fill(self, folder: Path, advance: Callable[[int], object] = lambda sequences: None) -> int:
         """Make the shards that are missing, and wait for those of others. Returns their number."""
 

@@ -90,6 +90,14 @@ class Output(NamedTuple):
     """Where only part of the code is held to the budget, that part."""
 
 
+def in_chunks(encode: Callable[[Tensor], Codes], windows: Tensor, d_sae: int) -> Codes:
+    """(windows, d_sae), from a few windows at a time."""
+    size = max(1, CHUNK_FLOATS // d_sae)
+    parts = map(encode, windows.split(size))
+    moved = [replace(codes, rows=codes.rows + i * size) for i, codes in enumerate(parts)]
+    return Codes.join(moved, (len(windows), d_sae))
+
+
 class Dictionary(nn.Module, ABC):
     """Maps each window of a sequence of activations to a sparse code, and back.
 

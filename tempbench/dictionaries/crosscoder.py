@@ -1,7 +1,7 @@
 """TopK SAE, TXC-base and MLC: one crosscoder over one slot, T positions or L layers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries import anti_dead
-from tempbench.dictionaries.base import CHUNK_FLOATS, Dictionary, DictionaryConfig, Loss, Output
+from tempbench.dictionaries.base import Dictionary, DictionaryConfig, Loss, Output, in_chunks
 from tempbench.errors import require_positive
 from tempbench.sparse import Codes, ops, selection
 
@@ -109,13 +109,9 @@ class Crosscoder(Dictionary):
         select = partial(selection.top_k, k=c.budget)
         if c.selection == "batch-topk" and self.steps > 0:
             select = partial(selection.above, threshold=self.threshold)
+        encode = partial(ops.encode, weight=self.W_enc, bias=self.b_enc, select=select)
         windows = self.windows(x).flatten(0, 1)
-        size = max(1, CHUNK_FLOATS // c.d_sae)
-        parts = []
-        for i, chunk in enumerate(windows.split(size)):
-            codes, _ = ops.encode(self._input(chunk), self.W_enc, self.b_enc, select)
-            parts.append(replace(codes, rows=codes.rows + i * size))
-        return Codes.join(parts, (len(windows), c.d_sae))
+        return in_chunks(lambda part: encode(self._input(part))[0], windows, c.d_sae)
 
     def _reconstruct(self, x: Tensor) -> Output:
         codes = self._encode(x)

@@ -1,6 +1,6 @@
 """The form in which dictionaries pass between TempBench and other tools."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -10,7 +10,14 @@ from torch.nn.functional import normalize
 
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries.anti_dead import geometric_median
-from tempbench.dictionaries.base import CHUNK_FLOATS, Dictionary, DictionaryConfig, Loss, Output
+from tempbench.dictionaries.base import (
+    CHUNK_FLOATS,
+    Dictionary,
+    DictionaryConfig,
+    Loss,
+    Output,
+    in_chunks,
+)
 from tempbench.dictionaries.crosscoder import Crosscoder
 from tempbench.errors import InputError, require
 from tempbench.sparse import Codes, ops, selection
@@ -64,12 +71,9 @@ class Portable(Dictionary):
         select = partial(selection.top_k, k=c.budget)
         if c.selection == "threshold":
             select = partial(selection.above, threshold=self.threshold)
+        encode = partial(ops.encode, weight=self.W_enc, bias=self.b_enc, select=select)
         windows = self.windows(x).flatten(0, 1)
-        size, parts = max(1, CHUNK_FLOATS // c.d_sae), []
-        for i, chunk in enumerate(windows.split(size)):
-            codes, _ = ops.encode(self._input(chunk), self.W_enc, self.b_enc, select)
-            parts.append(replace(codes, rows=codes.rows + i * size))
-        return Codes.join(parts, (len(windows), c.d_sae))
+        return in_chunks(lambda part: encode(self._input(part))[0], windows, c.d_sae)
 
     def _reconstruct(self, x: Tensor) -> Output:
         c, codes = self.config, self._encode(x)

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tempbench.activations.sampler import Batch
+from tempbench.activations.sampler import Batch, Sampler
 from tempbench.devices import threads
 from tempbench.dictionaries import Dictionary
 from tempbench.dictionaries.folder import CHECKPOINT, WEIGHTS
@@ -21,6 +22,7 @@ from tempbench.metrics.reconstruction import Unexplained
 from tempbench.training.trainer import Trainer, is_toy
 
 CHECKPOINT_SECONDS = 180
+HELD_OUT_WINDOWS, HELD_OUT_SEQUENCES = 1024, 16
 
 
 class Point(NamedTuple):
@@ -43,6 +45,12 @@ class Observer(Protocol):
 
     def flush(self) -> None:
         """A checkpoint follows, so the points up to here will not be made again."""
+
+
+def held_out_batch(sampler: Sampler, dictionary: Dictionary) -> Batch:
+    """The sample on which a run's curve and audit are measured."""
+    count = HELD_OUT_WINDOWS if dictionary.config.sample_length else HELD_OUT_SEQUENCES
+    return sampler.draw(count, np.random.default_rng(0), dictionary.device)
 
 
 def held_out_scores(dictionary: Dictionary, batch: Batch) -> tuple[float, float]:
