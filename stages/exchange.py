@@ -92,9 +92,9 @@ def _cache(store: Store, name: str | None, foreign: formats.Foreign, layer: int 
             log.warning("It was trained on %s, and will read %s.", model, cache.facts["model"])
         return cache
     layers = range(0) if layer is None else replace(c, layer=layer).layers
-    for cache in reversed(store.work("kind = 'cache' AND status = 'done'")):
+    for cache in map(store.observed, reversed(store.work("kind = 'cache' AND status = 'done'"))):
         fits = cache.facts["d"] == c.d_in and set(layers) <= set(cache.facts["layers"])
-        if fits and same_model(cache):
+        if cache.status == "done" and fits and same_model(cache):
             log.info("Using the cache %s, of %s.", cache.name, cache.facts["model"] or "a bench")
             return cache
     span = "-".join(dict.fromkeys(map(str, (*layers[:1], *layers[-1:])))) or "L"
@@ -226,6 +226,9 @@ def export_run(store: Store, name: str, to: str, out: Path) -> None:
     [run] = named_runs(store, [name])
     dictionary = tempbench.load_dictionary(store.folder(run))
     cache = store.find("cache", run.facts["cache"])
+    bos = None
+    if store.observed(cache).status == "done":
+        bos = Cache(store.folder(cache)).manifest.bos_id is not None
     formats.write(
         dictionary,
         to,
@@ -234,7 +237,7 @@ def export_run(store: Store, name: str, to: str, out: Path) -> None:
             model=cache.facts["model"],
             data=cache.facts["data"],
             context=cache.facts["positions"] + 1,
-            prepend_bos=Cache(store.folder(cache)).manifest.bos_id is not None,
+            prepend_bos=bos,
         ),
     )
     if (c := dictionary.config).slots > 1:

@@ -16,7 +16,7 @@ transformers.logging.disable_progress_bar()
 
 @lru_cache(maxsize=1)
 def _subject(source: Source, adapter: Source | None, dtype: str) -> Subject:
-    """Consecutive cells mostly want the same model, and two large ones may not fit."""
+    """Consecutive cells mostly want the same model."""
     return Subject(source, adapter, dtype)
 
 

@@ -19,7 +19,7 @@ from stages.sweep import Cell, Sweep, perform_all
 from store import Job, Outcome, Request, Store, Work
 from tempbench.activations.cache import Cache
 from tempbench.activations.sampler import Sampler
-from tempbench.devices import default_device, describe
+from tempbench.devices import default_device, describe, make_room
 from tempbench.dictionaries import build
 from tempbench.dictionaries.base import ImpossibleError
 from tempbench.dictionaries.folder import (
@@ -103,6 +103,7 @@ class _Run:
         rows = t.batch_size * (positions - d.window + 1)
         needed = 4 * weights + 4 * rows * (2 * d.d_sae + 4 * d.slots * d.d_in)
         gpu = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
+        needed += 3 * weights // 4 if gpu else 0  # half-precision copies, and one product
         check_memory(needed, gpu, "This run", "Lower --d-sae, --window or --batch-size")
         # While a checkpoint is written, the one before it is still there.
         held = disk_use(self._store.root / "runs" / self.request.default_name)
@@ -115,6 +116,7 @@ class _Run:
         name = self.request.name or self.request.default_name
         epochs = t.steps * t.batch_size / len(training)
         log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(training):,}")
+        make_room()
         trainer = Trainer(untrained(d, t, training), t, training, self._device)
         if intact(folder / CHECKPOINT):
             trainer.restore(folder / CHECKPOINT)

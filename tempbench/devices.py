@@ -1,6 +1,6 @@
 """Where work runs, and in which precision."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
@@ -9,6 +9,17 @@ from torch import Tensor
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_tenants: list[Callable[[], object]] = []
+
+
+def make_room(release: Callable[[], object] | None = None) -> None:
+    """Unload the language model that is in memory, since it may not fit beside what comes next.
+
+    A model that takes its place gives the function that will `release` it in turn.
+    """
+    while _tenants:
+        _tenants.pop()()
+    _tenants.extend(filter(None, [release]))
 
 
 def default_device() -> torch.device:

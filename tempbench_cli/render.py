@@ -79,7 +79,7 @@ def conclude(store: Store, sweep: Sweep, next_command: str, tables: Iterable[Tab
         say(f"Skipped {name}: {reason}")
     for name, reason in sweep.failed:
         say(f"Failed {name}: {reason}")
-    if sweep.failed:
+    if sweep.failed and leads():  # another's exit would have the launcher end the report
         raise typer.Exit(1)
     if sweep.done and leads():
         say(f"Next: {next_command}")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import datasets
@@ -13,6 +14,7 @@ import torch
 import transformers
 
 from stages.cache import configs
+from stages.models import named_subject
 from tempbench.activations import writer
 from tempbench.activations.cache import Cache
 from tempbench.subject.model import Subject
@@ -67,6 +69,18 @@ def test_an_adapter_is_applied(cli, models, corpus, tmp_path):
     assert not torch.allclose(row.x, block_outputs(model, row)[2], atol=0.05)
     expected = block_outputs(peft.PeftModel.from_pretrained(model, adapter), row)[2]
     torch.testing.assert_close(row.x, expected, atol=1e-2, rtol=1e-3)
+
+
+def test_a_half_precision_model_keeps_its_adapter_apart_and_makes_room(models, tmp_path):
+    adapter = tiny.save_adapter(models("llama"), tmp_path / "lora")
+    subject = named_subject(str(models("llama")), str(adapter), "bfloat16")
+    base = transformers.AutoModelForCausalLM.from_pretrained(models("llama"), dtype="bfloat16")
+    reference = peft.PeftModel.from_pretrained(base, adapter)
+    expected = reference(torch.tensor([[0, 5, 9]]), output_hidden_states=True).hidden_states[3]
+    assert torch.equal(subject.capture([[0, 5, 9]], [2])[0], expected)
+    weights = weakref.ref(next(subject.model.get_decoder().layers.parameters()))
+    assert named_subject(str(models())).model and weights() is None
+    assert torch.equal(subject.capture([[0, 5, 9]], [2])[0], expected)
 
 
 def test_chats_get_the_template_and_one_bos(cli, models, corpus, tmp_path):

@@ -188,6 +188,7 @@ def test_what_would_change_the_results_is_refused(cached, tmp_path):
         ("saelens", {"architecture": "batchtopk"}, "save_inference_model"),
         ("saelens", {"metadata": {"hook_name": "blocks.2.hook_mlp_out"}}, "residual stream"),
         ("saelens", {"metadata": {"hook_name": "blocks.9.hook_resid_post"}}, "--layer 9"),
+        ("saelens", {"metadata": {"hook_name": "ln_final.hook_normalized"}}, "residual stream"),
         ("saelens", {"d_sae": 7}, "has shape"),
         ("saelens", {"k": "2"}, "whole number"),
         ("sparsify", {"transcode": True}, "transcoder"),
@@ -205,7 +206,7 @@ def test_what_would_change_the_results_is_refused(cached, tmp_path):
     assert "Git LFS pointer" in cached.refused("import", weights)
 
 
-def test_rm_names_what_depends_on_it_and_keeps_the_scores(cached):
+def test_rm_names_what_depends_on_it_and_keeps_the_scores(cached, tmp_path):
     cached("train", "topk", *QUICK, "--name", "sae")
     cached("eval", "core")
     scores, folder = cached.sql("FROM leaderboard ORDER BY metric"), cached.folder("runs", "sae")
@@ -221,5 +222,7 @@ def test_rm_names_what_depends_on_it_and_keeps_the_scores(cached):
     assert "1 run: sae" in cached("rm", "tiny").err
     assert not any((cached.store / "caches").iterdir())
     assert "removed" in cached("status").out
+    cached("export", "sae", "--to", "saelens", "--out", tmp_path / "out")
+    assert "has none that suits" in cached.refused("import", tmp_path / "out")
     assert "tempbench cache" in cached.refused("train", "topk", *QUICK, "--seed", 0)
     assert cached.sql("FROM leaderboard ORDER BY metric") == scores

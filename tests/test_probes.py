@@ -140,14 +140,14 @@ def test_equal_dictionaries_are_told_apart_about_one_time_in_twenty(tasks):
     assert 8 <= wrong <= 32
 
 
-@pytest.mark.parametrize("seeds", [2, 3])
-def test_the_noise_of_a_few_seeds_tells_them_apart_no_more_often(seeds):
+@pytest.mark.parametrize(("seeds", "other_noise"), [(2, 0.01), (3, 0.01), (3, 0.001)])
+def test_the_noise_of_a_few_seeds_tells_them_apart_no_more_often(seeds, other_noise):
     rng, counts, wrong = np.random.default_rng(0), resampled(36), 0
     for _ in range(400):
-        scores = rng.random(36) + rng.normal(0, 0.01, (2, seeds, 1))
+        scores = rng.random(36) + rng.normal(0, [[[0.01]], [[other_noise]]], (2, seeds, 1))
         low, high = interval(*([seed_row("topk", own, counts) for own in side] for side in scores))
         wrong += not low <= 0 <= high
-    assert 8 <= wrong <= 32
+    assert (8 if seeds > 2 else 2) <= wrong <= 32  # Welch's test is cautious with two seeds
 
 
 def test_verdicts_are_paired_and_heed_seeds_and_few_tasks():

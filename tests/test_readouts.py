@@ -397,6 +397,13 @@ def test_a_partial_panel_says_so_and_the_full_one_has_38_tasks(cli, hub):
     assert {r["units"] for r in cli.sql("SELECT units FROM resamples")} == {31, 36}
 
 
+def test_the_same_rows_under_two_names_make_one_board(cli, save):
+    cli("eval", "probing", "topk", "--data", save(labelled(), "a.jsonl"))
+    shown = cli("eval", "probing", "txc-base", "--data", save(labelled(), "b.jsonl")).out
+    assert shown.count("control: raw") == 1 and "Difference from the TopK SAE" in shown
+    assert cli.sql("SELECT DISTINCT data FROM leaderboard") == [{"data": "b.jsonl"}]
+
+
 def test_report_draws_every_figure(cli, save, tmp_path, monkeypatch):
     data = {
         "probing": labelled(),

@@ -119,7 +119,8 @@ def test_the_planted_behaviour_is_induced_at_the_right_peak(
 
     cli("report", "--out", tmp_path / "report")
     drawn = {path.stem for path in (tmp_path / "report").glob("*.png")}
-    assert drawn >= {*(f"figure-{n}" for n in ("4a", 11, 12, 14, 15)), "table-3", "table-4"}
+    assert drawn >= {f"figure-{n}" for n in ("4a", 11, 12, 14, 15)}
+    assert all("TopK SAE & 10 &" in (tmp_path / f"report/table-{n}.tex").read_text() for n in "34")
 
 
 def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tmp_path):
@@ -180,6 +181,19 @@ def test_missing_verdicts_are_left_out_or_stop_the_selection(cli, api, backtrack
     api.rule = planted.judge
     cli(*backtracking)
     assert [row["value"] for row in cli.sql(f"{SCORES} WHERE metric = 'unscored'")] == [0, 0]
+
+
+def test_a_study_retried_from_another_folder_counts_once(
+    cli, api, backtracking, world, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("stages.steer.study.MOST_UNSCORED", 0.5)
+    failures = ["no"]
+    api.rule = lambda prompt: failures.pop() if failures else planted.judge(prompt)
+    cli(*backtracking, *sets(concurrency=1))
+    moved = shutil.copy(world / "traces.jsonl", tmp_path / "moved.jsonl")
+    cli(*backtracking, "--data", moved)
+    rows = cli.sql("SELECT seeds, mean FROM summary WHERE metric = 'unscored'")
+    assert rows == [{"seeds": 1, "mean": 0}] * 2
 
 
 def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp_path, capsys):

@@ -9,4 +9,5 @@ steps:
   - train: {<<: *paper, arch: txc-base, window: 5, k_pos: 100}
   - train: {<<: *paper, arch: tsae, k_pos: 20}
   - eval: {suite: preference}
+  - judge: {rubric: explain, limit: 20}  # the labels of Table 1
   - report: {out: "${out}"}

@@ -59,7 +59,7 @@ class CacheConfig:
     dtype: Dtype = "float16"
     """How activations are stored."""
     model_dtype: Literal["auto", Dtype] = "auto"
-    """How the model runs: by default in float32 on a CPU, and in its own dtype on a GPU."""
+    """How the model runs: by default in float32, but a large one on a GPU in its own dtype."""
 
     def __post_init__(self) -> None:
         require_positive(self, "min_characters")

@@ -155,13 +155,14 @@ class Panel:
         log.info("This can take up to %s judge calls, for %s.", f"{calls:,}", _about(cost))
         if self.config.max_cost is not None and self.spent + (cost or 0) > self.config.max_cost:
             log.warning("It will stop, losing nothing, at the round that would pass --max-cost.")
-        self._agree({self.name(need.rubric) for need in needs}, cost)
+        self._agree(judges := {self.name(need.rubric) for need in needs}, cost)
+        self._agreed |= judges
 
     def _agree(self, judges: set[str], cost: float | None) -> None:
+        """A yes to a whole bill covers the command. A yes to one round covers that round."""
         if cost != 0 and not self.config.yes and not judges <= self._agreed:
             refusal = "No more was spent." if self.spent else "Nothing was spent."
             require(self._ask("Go on?"), f"{refusal} Add --yes to go on without asking.")
-            self._agreed |= judges
 
     def _afford(self, cost: float) -> None:
         limit = self.config.max_cost

@@ -26,11 +26,13 @@ FEWEST_UNITS = 6
 
 
 def _seed_margin(*sides: Sequence[Row]) -> float:
-    """The noise of training, by Student's t. A bootstrap of two or three seeds understates it."""
+    """The noise of training, by Welch's t. A bootstrap of two or three seeds understates it."""
     values = [[row["value"] for row in seeds] for seeds in sides if len(seeds) > 1]
-    variance = sum(np.var(own, ddof=1) / len(own) for own in values)
-    freedom = sum(len(own) - 1 for own in values)
-    return float(stdtrit(freedom, 0.975) * np.sqrt(variance)) if values else 0.0
+    variances = np.array([np.var(own, ddof=1) / len(own) for own in values])
+    if not (total := variances.sum()):
+        return 0.0
+    freedom = 1 / ((variances / total) ** 2 / [len(own) - 1 for own in values]).sum()
+    return float(stdtrit(freedom, 0.975) * np.sqrt(total))
 
 
 def interval(own: Sequence[Row], baseline: Sequence[Row]) -> tuple[float, float] | None:

@@ -1,6 +1,8 @@
 """What all figures share: one colour for each architecture, and text that stays text."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from textwrap import fill
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
@@ -70,3 +72,13 @@ def without_smoke(rows: Sequence[Row]) -> list[Row]:
 def mark_smoke(figure: Figure, rows: Sequence[Row]) -> None:
     if any(row["smoke"] for row in rows):
         figure.suptitle(SMOKE, color="#D55E00")
+
+
+def captioned(made: Figure | Table, about: str, rows: Sequence[Row]) -> Figure | Table:
+    """With what its rows were measured on, and any warning of smoke runs."""
+    if isinstance(made, Table):
+        return replace(made, notes=[*made.notes, about, *[SMOKE] * any(r["smoke"] for r in rows)])
+    text = fill(drawable(about, 800), int(17 * made.get_figwidth()))
+    made.supxlabel(text, size=6.5, color=CONTROL_COLOUR)
+    mark_smoke(made, rows)
+    return made

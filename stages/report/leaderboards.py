@@ -160,6 +160,11 @@ def title(row: Row) -> str:
     )
 
 
+def _fewer(row: Row | None, seeds: int | None) -> str:
+    short = row and seeds and 0 < row["seeds"] < seeds
+    return f" ({row['seeds']} of {seeds} seeds)" if row and short else ""
+
+
 def _table(board: Board, rows: list[Row]) -> Table:
     entries: dict[tuple[str | None, str | None], dict[Column, Row]] = {}
     for row in rows:
@@ -182,9 +187,8 @@ def _table(board: Board, rows: list[Row]) -> Table:
         smoke = "(smoke)" if any(cell["smoke"] for cell in cells.values()) else None
         label = [control and f"control: {control}", variant and labels[variant], smoke]
         seeds = max(cell["seeds"] for cell in cells.values()) if variant else None
-        lines.append(
-            [" ".join(filter(None, label)), seeds, *(spread(cells.get(c)) for c in columns)]
-        )
+        shown = [spread(cells.get(c)) + _fewer(cells.get(c), seeds) for c in columns]
+        lines.append([" ".join(filter(None, label)), seeds, *shown])
     notes = [f"Cache {rows[0]['cache']}" + (f"; all with {shared}." if shared else "."), board.note]
     if any(row["smoke"] for row in rows):
         notes.append("A smoke run has under 1,000 steps. Do not publish it.")

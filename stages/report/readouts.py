@@ -1,10 +1,8 @@
 """Figures 3, 4b, 5b, 6, 7 and 10 and Table 2 of the paper: one of each for every leaderboard."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from textwrap import fill
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +11,11 @@ from matplotlib.figure import Figure
 
 from stages.report.figures import (
     CONTROL_COLOUR,
-    SMOKE,
     Plot,
     Row,
+    captioned,
     drawable,
     look,
-    mark_smoke,
     without_smoke,
 )
 from stages.report.leaderboards import COMPARABLE, short_labels, spread, title
@@ -193,12 +190,7 @@ def _draw(make: _Maker, rows: list[Row]) -> Iterator[tuple[str, Figure | Table]]
     for board in boards:
         seeds = " or ".join(map(str, sorted({row["seeds"] for row in board if row["arch"]})))
         over = "One seed" if seeds == "1" else f"Means over {seeds} seeds, with their range"
-        about = f"{title(board[0])}. {over}."
-        if isinstance(made := make(_entries(board)), Table):
-            made = replace(made, notes=[about, *[SMOKE] * any(row["smoke"] for row in board)])
-        else:
-            made.supxlabel(fill(drawable(about), int(15 * made.get_figwidth())), size=7.5)
-            mark_smoke(made, board)
+        made = captioned(make(_entries(board)), f"{title(board[0])}. {over}.", board)
         partial_panel = board[0]["data"].startswith("PARTIAL")
         yield board[0]["data"] if len(boards) > 1 or partial_panel else "", made
 

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from tempbench.metrics.steering import Floats, interval, known_mean
 
 C = TypeVar("C", bound=WriterConfig)
 MOST_UNSCORED = 0.1
+INPUTS = ("data", "traces", "problems", "rubric", "coherence_rubric", "sentence_rubric")
 
 
 class UnscoredError(InputError):
@@ -162,6 +164,12 @@ class Study(ABC, Generic[C]):
     def _model(self) -> dict[str, Any]:
         return subject_facts(self.new_writer().subject)
 
+    def _inputs(self) -> dict[str, str]:
+        """The user's own files and rubrics that no column names, to tell studies apart."""
+        own = (f for f in fields(self.config) if f.name in INPUTS)
+        values = {f.name: (getattr(self.config, f.name), f.default) for f in own}
+        return {name: Path(value).name for name, (value, usual) in values.items() if value != usual}
+
     def _question(self, arm: Arm) -> str:
         judges = [(rubric.name, self.panel.name(rubric)) for rubric in self.rubrics]
         asked = [changed(self.config), self.origins, self._model["model"], judges]
@@ -210,7 +218,7 @@ class Study(ABC, Generic[C]):
                 "data": self.data,
                 "model": self._model["model"],
                 "judge": self.panel.name(self.rubrics[0]),
-                "settings": f"steered {as_text(changed(self.config))}".strip(),
+                "settings": f"steered {as_text(changed(self.config) | self._inputs())}".strip(),
                 "protocol": self.protocol,
                 "question": self._question(arm),
             },

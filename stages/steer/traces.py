@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from uuid import uuid4
 
@@ -119,12 +120,10 @@ class Traces:
             log.info("Left out %d traces without a sentence.", len(whole) - len(rows))
         items = [{"prompt": row["prompt"], "generation": row["trace"]} for row in rows]
         for row, answers in zip(rows, judged(self._panel, self._rubric, items), strict=True):
-            row["sentences"] = json.dumps(
-                [
-                    {"start": a, "end": b, "is_backtracking": answers and answers["sentences"][i]}
-                    for i, (a, b) in enumerate(sentence_spans(row["trace"]))
-                ]
-            )
+            # A rubric's limit can hide the last sentences from the judge.
+            pairs = zip_longest(sentence_spans(row["trace"]), (answers or {}).get("sentences", ()))
+            listed = [{"start": s[0], "end": s[1], "is_backtracking": v} for s, v in pairs if s]
+            row["sentences"] = json.dumps(listed)
         return Outcome(facts | {"held_out": held_out}, {"traces": rows})
 
     def make(self, writer: Writer) -> Work:

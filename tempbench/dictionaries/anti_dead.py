@@ -25,7 +25,9 @@ class DeadLatents(nn.Module):
         Listing them makes the host wait for a GPU, so there a wider list serves many steps.
         """
         if self._good_for < tokens:
-            self._good_for = tokens * (1 if self.since_fired.is_cpu else LOOK_AHEAD)
+            # Near the threshold, a look-ahead would list every latent.
+            steps = max(1, min(LOOK_AHEAD, self.threshold // (4 * tokens)))
+            self._good_for = tokens * (1 if self.since_fired.is_cpu else steps)
             self._at_risk = (self.since_fired + self._good_for >= self.threshold).nonzero()[:, 0]
         self._good_for -= tokens
         return self._at_risk

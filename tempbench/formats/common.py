@@ -178,8 +178,9 @@ def layer_of(hook: str | None, path: Path) -> int | None:
     block = r"(?:\w+\.)*(?:blocks|layers|h)\.(\d+)"
     if after := re.fullmatch(rf"{block}(?:\.(?:hook_resid_post|hook_out|output))?", name):
         return int(after[1])
+    inside = r"mlp|attn?|attention|embed|wte|transcoder|ln_f|(?:layer_?)?norm\b|hook_"
     require(
-        not re.search(rf"^{block}\.|(?<![a-z])(?:mlp|attn?|attention|embed|wte|transcoder)", name),
+        not re.search(rf"^{block}\.|(?<![a-z])(?:{inside})", name),
         f"{path.parent} was trained on {name}. TempBench reads only the residual stream after a "
         "block. Choose a dictionary trained there.",
     )

@@ -9,9 +9,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tempbench.devices import default_device
+from tempbench.devices import default_device, make_room
 from tempbench.errors import InputError, require
 from tempbench.subject.source import Source
+
+SMALL_MODEL = 1e9
+"""Parameters. Small models can be far off in half precision: pythia-70m's logits are."""
 
 
 class _Captured(Exception):
@@ -19,9 +22,9 @@ class _Captured(Exception):
 
 
 class Subject:
-    """Layer L is the output of block L, counted from 0. The weights load on first use.
+    """Layer L is the output of block L, counted from 0. The weights load when they are needed.
 
-    `dtype="auto"` is float32 on a CPU, and the checkpoint's own dtype on a GPU.
+    `dtype="auto"` is float32, except that on a GPU a large model keeps its checkpoint's dtype.
     """
 
     def __init__(self, source: Source, adapter: Source | None = None, dtype: str = "auto") -> None:
@@ -56,25 +59,34 @@ class Subject:
 
     @cached_property
     def model(self) -> Any:
-        dtype = "float32" if self.dtype == "auto" and self.device.type == "cpu" else self.dtype
+        make_room(lambda: [vars(self).pop(name, None) for name in ("model", "_blocks")])
+        wide = self.device.type == "cpu" or 12 * self.n_layers * self.d**2 < SMALL_MODEL
+        dtype = "float32" if self.dtype == "auto" and wide else self.dtype
         model, report = self._load(
             transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True
         )
         missing = sorted(report["missing_keys"])
         require(not missing, f"{self.source.name} lacks weights such as {missing[:3]}.")
-        if self.adapter:
-            from peft import PeftModel
-
-            try:
-                model = PeftModel.from_pretrained(
-                    model, self.adapter.name, revision=self.adapter.hub_revision
-                ).merge_and_unload()
-            except (RuntimeError, ValueError) as error:
-                cause = " ".join(str(error).split())[:300]
-                raise InputError(
-                    f"The adapter {self.adapter.name} does not fit {self.source.name}: {cause}"
-                ) from error
+        model = self._adapted(model, self.adapter) if self.adapter else model
         return model.to(self.device).eval().requires_grad_(False)
+
+    def _adapted(self, model: Any, adapter: Source) -> Any:
+        from peft import PeftModel
+
+        try:
+            tuned = PeftModel.from_pretrained(model, adapter.name, revision=adapter.hub_revision)
+            require(
+                not tuned.active_peft_config.is_prompt_learning,
+                f"{adapter.name} adds virtual tokens. Give an adapter that changes weights.",
+            )
+            # Merging into half-precision weights would round a small update away.
+            exact = model.dtype == torch.float32
+            return tuned.merge_and_unload() if exact else tuned.get_base_model()
+        except (RuntimeError, ValueError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(
+                f"The adapter {adapter.name} does not fit {self.source.name}: {cause}"
+            ) from error
 
     @cached_property
     def _blocks(self) -> nn.ModuleList:

@@ -27,8 +27,11 @@ from store import Store
 
 MOST_SETS = 6
 """Of one task's datasets and settings. Its suite's page has the rest."""
-_INPUTS = ("data", "model", "adapter", "cohort", "questions")
-"""The settings that a key takes by content, and `settings` therefore leaves out."""
+_INPUTS = (
+    *("data", "model", "adapter", "cohort", "questions", "traces", "problems"),
+    *("rubric", "coherence_rubric", "sentence_rubric"),
+)
+"""The settings that a key takes by content."""
 _TRAINING = ("k_pos", "d_sae", "steps", "batch_size", "lr", "warmup_steps", "skip_outliers")
 """The settings that every architecture takes."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from stages.report.figures import CONTROL_COLOUR, Row
+from stages.report.figures import Row
 from stages.report.steering.shared import (
     arms,
     bar,
@@ -19,6 +19,7 @@ from stages.report.steering.shared import (
     plot,
     scores_sql,
 )
+from stages.report.table import Table
 
 _CELLS = {
     "coherent_backtracking": ("coh + bt", "#009E73"),
@@ -32,10 +33,10 @@ _TABLE_3 = {
     "rescues": "rescues",
     "regressions": "regressions",
     "net_rescue": "net",
-    "rescues_uncut": "rescues\nat m*, uncut",
-    "regressions_uncut": "regressions\nat m*, uncut",
-    "rescues_uncut_at_0": "rescues\nat 0, uncut",
-    "regressions_uncut_at_0": "regressions\nat 0, uncut",
+    "rescues_uncut": "rescues at m*, uncut",
+    "regressions_uncut": "regressions at m*, uncut",
+    "rescues_uncut_at_0": "rescues at 0, uncut",
+    "regressions_uncut_at_0": "regressions at 0, uncut",
 }
 _TABLE_4 = {"peak_magnitude": "m*"} | {name: label for name, (label, _) in _CELLS.items()}
 EXAMPLE_LINES = 30
@@ -122,35 +123,21 @@ def _contingency(rows: list[Row]) -> Figure:
     return figure
 
 
-def _table(columns: dict[str, str], title: str, rows: list[Row]) -> Figure:
-    runs = {label: row for label, [row] in arms(rows).items()}
-    figure = Figure(figsize=(3 + 0.9 * len(columns), 1.6 + 0.3 * len(runs)))
-    axes = figure.subplots()
-    axes.axis("off")
-    axes.set_title(title)
-    table = axes.table(
-        [[label, *(f"{row[name]:g}" for name in columns)] for label, row in runs.items()],
-        colLabels=["", *columns.values()],
-        colWidths=[3, *[1] * len(columns)],
-        bbox=axes.transAxes.inverted().transform_bbox(axes.bbox),
-        cellLoc="center",
-    )
-    table.auto_set_font_size(False)
-    for (line, _), cell in table.get_celld().items():
-        cell.set(fontsize=8, edgecolor=CONTROL_COLOUR, linewidth=0.6)
-        cell.visible_edges = "horizontal" if line == 0 else "B" * (line == len(runs))
-    return figure
+def _table(columns: dict[str, str], title: str, rows: list[Row]) -> Table:
+    lines = [[label, *(row[name] for name in columns)] for label, [row] in arms(rows).items()]
+    return Table(["dictionary or control", *columns.values()], lines, title)
 
 
 _SCORES = partial(scores_sql, "backtracking")
 _CURVES = partial(curves_sql, "backtracking", ["delta_gc"])
 _AT_0 = [f"{name}_at_0" for name in _CELLS]
-_RESCUES = "Answers changed at m*, against m = 0 and against the uncut trace"
+_RESCUES = "Table 3: answers changed at m*, against m = 0 and against the uncut trace"
+_KINDS = "Table 4: questions that are coherent (coh) or not (inc), and backtrack (bt), at m*"
 PLOTS = [
     plot("figure-11", _CURVES(["peak_magnitude"]), _curves),
     plot("figure-12", _CURVES(["peak_magnitude", "example"]), _example),
     plot("figure-14", _SCORES(["net_rescue"]), _rescues),
     plot("figure-15", _SCORES([*_TABLE_4, *_AT_0]), _contingency),
     plot("table-3", _SCORES([*_TABLE_3]), partial(_table, _TABLE_3, _RESCUES)),
-    plot("table-4", _SCORES([*_TABLE_4]), partial(_table, _TABLE_4, "Coherence and backtracking")),
+    plot("table-4", _SCORES([*_TABLE_4]), partial(_table, _TABLE_4, _KINDS)),
 ]

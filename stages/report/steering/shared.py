@@ -12,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from stages.report.figures import CONTROL_COLOUR, Plot, Row, look, mark_smoke, without_smoke
+from stages.report.figures import CONTROL_COLOUR, Plot, Row, captioned, look, without_smoke
 from stages.report.leaderboards import short_labels
+from stages.report.table import Table
 
 STUDY = "protocol, cache, model, layer, data, judge, settings"
 ARM = "eval_id, run, arch, variant, seed, smoke"
@@ -44,20 +45,18 @@ def fact(row: Row, name: str) -> Any:
     return json.loads(row[f"chosen_{name}"])
 
 
-def plot(name: str, sql: str, figure: Callable[[list[Row]], Figure]) -> Plot:
+def plot(name: str, sql: str, make: Callable[[list[Row]], Figure | Table]) -> Plot:
     """A figure for each study: scores of different data, judges or settings never share one."""
 
-    def draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:
+    def draw(rows: list[Row]) -> Iterator[tuple[str, Figure | Table]]:
         groups = groupby(rows, key=lambda row: (row["protocol"], row["cache"]))
         studies = [without_smoke(list(group)) for _, group in groups]
         studies = [study for study in studies if any(not row["control"] for row in study)]
         for study in studies:
-            first, drawn = study[0], figure(study)
+            first = study[0]
             about = [f"{first['model']} layer {first['layer']}", first["data"]]
             text = "; ".join([*about, f"judged by {first['judge']}", first["settings"]])
-            width = int(19 * drawn.get_figwidth())
-            drawn.supxlabel(fill(text, width), size=6, color=CONTROL_COLOUR)
-            mark_smoke(drawn, study)
+            drawn = captioned(make(study), text, study)
             yield f"{first['cache']} {first['protocol'][:6]}" * (len(studies) > 1), drawn
 
     return Plot(name, sql, draw)
