@@ -77,6 +77,10 @@ def files(tmp_path_factory):
             f"{r['text']},{r['label']},{r['file']}" for r in rows[: 4 if "rows" in name else 90]
         ]
         (root / f"{name}.csv").write_text("\n".join([header, *lines]))
+    (root / "public-data").mkdir()
+    for step in read_recipe("small-readouts", {"data": root / "public-data"}):
+        if "data" in step.settings:
+            shutil.copy(root / "corpus.jsonl", step.settings["data"])
     (root / "query.sql").write_text("FROM runs")
     scope = save_scope(root)
     shutil.copytree(scope, scope.parents[2] / "layer_12/width_16k/average_l0_82")
