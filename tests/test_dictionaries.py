@@ -10,7 +10,7 @@ import tempbench
 from stages.architectures import resolve
 from stages.configs import shipped
 from tempbench.activations.sampler import Batch
-from tempbench.dictionaries import FAMILIES, build, crosscoder, folder, tfa
+from tempbench.dictionaries import FAMILIES, base, build, folder, tfa
 from tempbench.dictionaries.anti_dead import geometric_median
 from tempbench.files import write_tensors
 from tempbench.sparse import Codes
@@ -45,7 +45,7 @@ def test_a_code_ignores_its_batch_mates_and_the_nesting(case, monkeypatch):
     torch.testing.assert_close(dictionary.encode(x).to_dense()[0], together[0])
     torch.testing.assert_close(dictionary.encode(x[0].numpy()).to_dense(), together[0])
     x[1:] /= 50
-    for module in (crosscoder, tfa):
+    for module in (base, tfa):
         monkeypatch.setattr(module, "CHUNK_FLOATS", 2000)
     nested = dictionary.encode(x.unflatten(0, (2, 8))).to_dense()
     torch.testing.assert_close(nested.flatten(0, 1), together, atol=1e-4, rtol=1e-4)

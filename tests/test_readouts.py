@@ -265,21 +265,16 @@ def test_stored_rollouts_are_read_by_their_own_model_and_name_their_judge(cli, m
     assert scores(cli, "metric = 'pr_auc' AND budget = 16")[None, "prior"] == 0.25
 
 
-def test_another_model_is_recorded_and_another_shape_refused(
-    cli, save, models, tmp_path, monkeypatch
-):
+def test_another_model_is_recorded_and_another_shape_refused(cli, save, models, tmp_path):
     command = ["eval", "misalignment", "mlc", "--data", save(rollouts())]
     cli(*command)
     cli(*command, "--model", models("llama"))
     found = cli.sql("SELECT model, avg(value) AS value FROM leaderboard GROUP BY 1 ORDER BY 1")
     assert [row["model"] for row in found] == [str(models()), str(models("llama"))]
     assert found[0]["value"] != found[1]["value"]
-    for name, size, cause in (("D", 8, "has width 8"), ("LAYERS", 3, "layers 0 to 2")):
-        with monkeypatch.context() as patch:
-            patch.setattr(tiny, name, size)
-            assert cause in cli.refused(
-                *command, "--model", tiny.save_model("gpt2", tmp_path / name)
-            )
+    for name, size, cause in (("d", 8, "has width 8"), ("layers", 3, "layers 0 to 2")):
+        other = tiny.save_model("gpt2", tmp_path / name, **{name: size})
+        assert cause in cli.refused(*command, "--model", other)
 
 
 def edited(rows, **changes):

@@ -249,12 +249,12 @@ def test_two_processes_share_the_batches_pay_once_and_resume_after_a_kill(
 def test_a_batch_of_another_size_is_never_mixed_in(tmp_path):
     def make(places):
         if places == [0, 1]:  # meanwhile, another command stores the round's other batch
-            Batches(store, "round", order, 4, make).fill(wait=False)
+            Batches(store, "round", order, 4, make)._add(1)
         row = {"question_id": "", "rollout": 0, "magnitude": 0, "prompt": "", "text": ""}
         return [row | {"position": i, "token_ids": list(places)} for i in places]
 
     store, order = Store(tmp_path), [0, 1, 2, 3, 4]
-    Batches(store, "round", order, 2, make).fill(wait=True)
+    Batches(store, "round", order, 2, make).fill()
     stored = store.select("SELECT token_ids FROM generation_rows ORDER BY position")
     assert [row["token_ids"] for row in stored] == [[0, 1, 2, 3]] * 4 + [[4]]
 

@@ -53,10 +53,10 @@ def make_tokenizer(kind):
     )
 
 
-def save_model(kind, folder, seed=0, edit=lambda model: None, layers=LAYERS):
+def save_model(kind, folder, seed=0, edit=lambda model: None, layers=LAYERS, d=D):
     sizes = {
         "vocab_size": 328,
-        "hidden_size": D,
+        "hidden_size": d,
         "num_hidden_layers": layers,
         "num_attention_heads": 2,
         "max_position_embeddings": 512,
@@ -65,9 +65,9 @@ def save_model(kind, folder, seed=0, edit=lambda model: None, layers=LAYERS):
         "eos_token_id": 1,
     }
     if kind != "gpt2":
-        sizes["intermediate_size"] = 2 * D
+        sizes["intermediate_size"] = 2 * d
     if kind in ("llama", "qwen2", "gemma2"):
-        sizes |= {"num_key_value_heads": 1, "head_dim": D // 2, "pad_token_id": None}
+        sizes |= {"num_key_value_heads": 1, "head_dim": d // 2, "pad_token_id": None}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)
