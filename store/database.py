@@ -79,27 +79,27 @@ def _migrate(path: Path) -> None:
             db.execute(f"{script}; INSERT INTO migrations VALUES ({number})")
 
 
-def _bring_up_to_date(path: Path) -> None:
-    if not path.exists():
-        partial = path.with_suffix(".partial")
-        for leftover in path.parent.glob(partial.name + "*"):
-            leftover.unlink()
-        _migrate(partial)
-        partial.replace(path)
-    with _attached(path, write=False) as db:
-        version, known = _version(db), len(_migrations())
+def _create(path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    for leftover in path.parent.glob(partial.name + "*"):
+        leftover.unlink()
+    _migrate(partial)
+    partial.replace(path)
+
+
+def _is_current(db: Connection, root: Path) -> bool:
+    version, known = _version(db), len(_migrations())
     if version > known:
         raise StoreError(
-            f"The store in {path.parent} is from a newer TempBench (schema {version}; this one "
+            f"The store in {root} is from a newer TempBench (schema {version}; this one "
             f"knows {known}). Upgrade TempBench to open it."
         )
-    if version < known:
-        _migrate(path)
+    return version == known
 
 
 @contextmanager
-def locked(root: Path, create: bool = False) -> Iterator[Path]:
-    """The up-to-date file, to this process alone. DuckDB admits only one, so keep it short."""
+def _locked(root: Path, create: bool) -> Iterator[Path]:
+    """The file, to this process alone. DuckDB admits only one, so keep it short."""
     path = root / FILE
     if not create and not path.exists():
         raise StoreError(
@@ -109,7 +109,8 @@ def locked(root: Path, create: bool = False) -> Iterator[Path]:
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "store.lock"):
         try:
-            _bring_up_to_date(path)
+            if not path.exists():
+                _create(path)
             yield path
         except duckdb.Error as error:
             if type(error) not in _FILE_FAULTS:
@@ -123,8 +124,23 @@ def locked(root: Path, create: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def connect(root: Path, write: bool = False) -> Iterator[Connection]:
-    """One transaction."""
-    with locked(root, create=write) as path, _attached(path, write) as db:
+    """One transaction, on the current schema."""
+    with _locked(root, create=write) as path:
+        with _attached(path, write) as db:
+            if _is_current(db, root):
+                yield db
+                return
+        _migrate(path)
+        with _attached(path, write) as db:
+            yield db
+
+
+@contextmanager
+def read_apart(root: Path) -> Iterator[Connection]:
+    """A read-only connection in a DuckDB of its own, whose settings touch no other."""
+    with connect(root):  # migrates
+        pass
+    with _locked(root, create=False) as path, duckdb.connect(path, read_only=True) as db:
         yield db
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import duckdb
 
-from store.database import StoreError, locked
+from store.database import StoreError, read_apart
 
 # A read-only connection can still read and write other files. The order matters: while there is
 # a temporary directory, COPY may write into it.
@@ -25,7 +25,7 @@ class Result(NamedTuple):
 
 def query(root: Path, sql: str) -> Result:
     """The result of the last statement in `sql`."""
-    with locked(root) as path, duckdb.connect(path, read_only=True) as db:
+    with read_apart(root) as db:
         views = ", ".join(name for (name,) in db.execute(_VIEWS).fetchall())
         db.execute(_SEAL)
         try:

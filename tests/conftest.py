@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -16,6 +17,10 @@ import pytest
 import tiny
 
 from tempbench_cli.app import main
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 class Cli:
@@ -73,6 +78,12 @@ class Cli:
 @pytest.fixture
 def cli(tmp_path, capsys):
     return Cli(tmp_path / "store", capsys)
+
+
+@pytest.fixture
+def sketches(monkeypatch):
+    """Figures are built but saved as empty files. Rendering is slow, and has tests of its own."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
 
 
 @pytest.fixture(scope="session")

@@ -88,7 +88,7 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(cli, files, tmp_path, monkeypatch):
+def cli(cli, files, tmp_path, monkeypatch, sketches):
     """In a folder of those files, with a stand-in for everything on the Hub."""
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
     cli.store = Path("tempbench-store").absolute()
@@ -118,7 +118,6 @@ def cli(cli, files, tmp_path, monkeypatch):
     monkeypatch.setattr("stages.exchange.snapshot_download", lambda *_, **__: scope)
     monkeypatch.setattr("stages.exchange._short", lambda _: "")
     monkeypatch.setattr("tempbench.metrics.clusters.FEWEST", 1000)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
     with loopback.serving():
         yield cli
 
@@ -133,7 +132,7 @@ def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch):
             monkeypatch.setattr(sys, "stdin", io.StringIO("SELECT 1"))
         cli(*words, *SMALLER.get(" ".join(words[:2]), SMALLER.get(words[0], "")).split())
 
-    if page not in ("README", "tutorial"):  # the other pages take a store for granted
+    if page not in ("README", "tutorial", "synthetic"):  # the other pages take a store for granted
         run(["cache", "gpt2", "--layer", "2", "--data", "corpus.jsonl"])
         run(["train", "txc-base", "--name", "RUN"])
         run(["steer", "prompt", "RUN", "--feature", "1", "--prompt", "the"])

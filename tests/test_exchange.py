@@ -117,7 +117,7 @@ def test_a_run_that_goes_out_and_comes_back_scores_the_same(cached, tmp_path, ar
     assert len(own) > 5 and back == pytest.approx(own, rel=1e-4, abs=1e-5)
 
 
-def test_a_published_sae_is_scored_steered_and_drawn_beside_ours(cached, tmp_path):
+def test_a_published_sae_is_scored_steered_and_drawn_beside_ours(cached, tmp_path, sketches):
     cached("train", "txc-base", *QUICK)
     source = save_scope(tmp_path)
     assert "tempbench cache google/gemma-2-2b --layer 2" in cached.refused("import", source)

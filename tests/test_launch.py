@@ -1,6 +1,7 @@
 """Several real processes on one command give what one process gives."""
 
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import time
 import pytest
 import torch
 from conftest import Cli
+from processes import Process
 from safetensors.torch import load_file
 
 from stages import train
@@ -37,7 +39,7 @@ def noted(owner, name):
     real, notes = getattr(owner, name), Path(sys.argv[0]).with_name(name)
     def call(*arguments):
         with notes.open("a") as file:
-            print(os.environ["RANK"], os.getpid(), file=file)
+            print(os.environ["RANK"], file=file)
         deadline = time.monotonic() + 120
         while len({line[0] for line in notes.read_text().splitlines()}) < 2:
             assert time.monotonic() < deadline
@@ -55,6 +57,13 @@ SCORES = "SELECT run, metric, value FROM leaderboard ORDER BY ALL"
 
 def tensors(store):
     return {str(p.relative_to(store)): load_file(p) for p in store.rglob("*.safetensors")}
+
+
+def rank(number, script, arguments):
+    """What a launcher does for one process, without its seconds of imports."""
+    os.environ.update(RANK=str(number), WORLD_SIZE="2")
+    sys.argv = [*map(str, [script, *arguments])]
+    runpy.run_path(sys.argv[0])
 
 
 def launch(script, *arguments):
@@ -78,17 +87,19 @@ def test_a_launch_shares_shards_and_cells_and_resumes_after_a_kill(
     monkeypatch.setattr(writer, "SHARD_VALUES", 3000)
     (alone := Cli(tmp_path / "alone", capsys))("run", recipe)
 
-    first = launch(script, "--store", cli.store, "run", recipe)
+    arguments = ["--store", cli.store, "run", recipe]
+    first = [Process(rank, number, script, arguments) for number in (0, 1)]
     while not any(cli.store.glob("runs/*/checkpoint.safetensors")):
-        assert first.poll() is None
+        assert all(process.is_alive() for process in first)
         time.sleep(0.01)
-    for pid in set((notes / "fit").read_text().split()[1::2]):
-        os.kill(int(pid), signal.SIGKILL)
-    assert first.wait() and "interrupted" in cli("status").out
+    for process in first:
+        process.send_signal(signal.SIGKILL)
+    assert [process.wait().code for process in first] == [-9, -9]
+    assert "interrupted" in cli("status").out
 
-    second = launch(script, "--store", cli.store, "run", recipe)
+    second = launch(script, *arguments)
     assert second.communicate()[0].count("fvu_inliers leaves out") == 1 and not second.returncode
-    shards = (notes / "write_shard").read_text().split()[::2]
+    shards = (notes / "write_shard").read_text().split()
     assert len(shards) == len([*alone.store.glob("caches/*/layer-1/*")]) and len(set(shards)) == 2
     torch.testing.assert_close(tensors(cli.store), tensors(alone.store), atol=2e-3, rtol=2e-3)
     assert cli.sql(SCORES) == [pytest.approx(row, abs=2e-3) for row in alone.sql(SCORES)]

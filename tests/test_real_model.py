@@ -9,18 +9,20 @@ from tempbench.training.trainer import Trainer
 
 
 def test_every_architecture_trains_resumes_loads_and_is_scored(cli, real_data, monkeypatch):
-    options = "--layer 1-5 --sequences 60 --context 64 --name c"
+    options = "--layer 1-5 --sequences 60 --context 32 --name c"
     cli("cache", "pythia-70m-deduped", "--data", real_data / "corpus.jsonl", *options.split())
+    monkeypatch.setattr("tempbench.training.loop.HELD_OUT_WINDOWS", 64)
+    monkeypatch.setattr("tempbench.training.loop.HELD_OUT_SEQUENCES", 4)
     step, cache = Trainer.step, cli.folder("caches", "c")
 
     def interrupted(trainer):
-        if trainer.steps_done == 25:
+        if trainer.steps_done == 7:
             raise KeyboardInterrupt
         return step(trainer)
 
     for arch in shipped("locked_archs"):
-        options = "--d-sae 256 --k-pos 8 --steps 30 --lr 1e-3 --set warmup_steps=5"
-        command = "train", arch, *options.split(), "--name", arch, "--set", "checkpoint_every=20"
+        options = "--d-sae 128 --k-pos 8 --steps 8 --lr 1e-3 --set warmup_steps=2"
+        command = "train", arch, *options.split(), "--name", arch, "--set", "checkpoint_every=6"
         command += "--batch-size", 4 if "tfa" in arch else 64
         cli(*command)
         weights = cli.folder("runs", arch) / "weights.safetensors"
@@ -29,7 +31,7 @@ def test_every_architecture_trains_resumes_loads_and_is_scored(cli, real_data, m
         with monkeypatch.context() as patch:
             patch.setattr(Trainer, "step", interrupted)
             assert cli.attempt(*command).code == 130
-        assert "Resuming from step 20" in cli(*command).err
+        assert "Resuming from step 6" in cli(*command).err
         assert weights.read_bytes() == whole
 
         dictionary = tempbench.load_dictionary(weights.parent)

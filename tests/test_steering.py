@@ -89,7 +89,7 @@ def scores(cli):
 
 
 def test_the_planted_behaviour_is_induced_at_the_right_peak(
-    cli, api, backtracking, tmp_path, monkeypatch
+    cli, api, backtracking, tmp_path, monkeypatch, sketches
 ):
     def is_correct(text, answer):
         assert len(text.split()) in (8, 8 // 4 + 8)
@@ -123,7 +123,7 @@ def test_the_planted_behaviour_is_induced_at_the_right_peak(
     assert all("TopK SAE & 10 &" in (tmp_path / f"report/table-{n}.tex").read_text() for n in "34")
 
 
-def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tmp_path):
+def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tmp_path, sketches):
     cli(*misalignment)
     best = cli.sql("SELECT stage, feature FROM selections WHERE rank = 1")
     assert {row["stage"]: row["feature"] for row in best} == dict.fromkeys(

@@ -1,7 +1,6 @@
 """`train`: resuming, stopping, precision, and what it records."""
 
 import signal
-import subprocess
 import time
 
 import pytest
@@ -93,7 +92,7 @@ def test_half_precision_learns_as_fp32_does(cache, settings):
 
 def test_ctrl_c_and_kill_lose_nothing(cached):
     def command(*more):
-        options = "--steps 600 --name r --set eval_every=20 --set dead_threshold=300"
+        options = "--steps 300 --name r --set eval_every=20 --set dead_threshold=300"
         return "train", "txc-base", *QUICK, *options.split(), *more
 
     def curve():
@@ -103,17 +102,17 @@ def test_ctrl_c_and_kill_lose_nothing(cached):
     folder, whole_curve = cached.folder("runs", "r"), curve()
     weights, checkpoint = folder / "weights.safetensors", folder / "checkpoint.safetensors"
     whole = weights.read_bytes()
-    assert [point["step"] for point in whole_curve] == list(range(20, 601, 20))
+    assert [point["step"] for point in whole_curve] == list(range(20, 301, 20))
     weights.unlink()
 
     for number, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         before = checkpoint.stat().st_ino if checkpoint.exists() else None
-        process = subprocess.Popen(cached.command(*command("--set", "checkpoint_every=15")))
+        process = cached.start(*command("--set", "checkpoint_every=15"))
         while not checkpoint.exists() or checkpoint.stat().st_ino == before:
-            assert process.poll() is None
+            assert process.is_alive()
             time.sleep(0.005)
         process.send_signal(number)
-        assert process.wait() == code
+        assert process.wait().code == code
         assert "interrupted" in cached("status").out
     assert "Resuming from step" in cached(*command()).err
     assert weights.read_bytes() == whole
