@@ -7,7 +7,7 @@ steps:
       arch: [topk, txc-base]
       d_sae: 1024
       steps: 1000
-      batch_size: 512
+      batch_size: 384
       lr: 1.0e-3
       warmup_steps: 100
   - eval: {suite: core, sequences: 20}
