@@ -19,7 +19,7 @@ def scores(cli, condition):
     return {row["metric"]: row["value"] for row in rows}
 
 
-def test_denoising_controls_reach_their_known_values_and_windows_beat_the_token_ceiling(cli):
+def test_denoising_controls_reach_their_known_values_and_windows_beat_one_token(cli):
     cli("cache", "denoising", "--sequences", 300, "--set", "held_out_sequences=500")
     cli("train", "txc-base", "--window", 2, "--k-pos", 10, "--steps", 500, *FAST)
     cli("eval", "denoising")

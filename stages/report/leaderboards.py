@@ -58,7 +58,8 @@ BOARDS = {
     ),
     "denoising": Board(
         [Column(metric) for metric in ("r2_global", "r2_local", "r_global", "r_local", "auc")],
-        note="`emissions` is the ceiling for any per-token code, and `bayes` for any code at all.",
+        note="`emissions` is the most that one token can tell, and `bayes` the ceiling for the "
+        "global metrics. Averaging a per-token code over a window also passes `emissions`.",
     ),
     "coupling": Board(
         [Column("gauc"), Column("eauc")],
