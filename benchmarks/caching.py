@@ -14,7 +14,7 @@ from steps import race
 
 from stages import cache
 from stages.data import open_data
-from stages.models import named_subject
+from stages.inputs.models import named_model
 from store import Store
 
 MODEL, LAYER, SEQUENCES, CONTEXT = "pythia-70m-deduped", 3, 256, 128
@@ -22,16 +22,16 @@ MODEL, LAYER, SEQUENCES, CONTEXT = "pythia-70m-deduped", 3, 256, 128
 
 def compare() -> None:
     """Ours tokenises, and writes shards and records. The pass gets token ids and keeps nothing."""
-    subject = named_subject(MODEL)
+    lm = named_model(MODEL)
     texts = (record.text("text") for record in open_data("python-docs").records(["text"]))
-    tokens = ((text, subject.tokenizer(text).input_ids[:CONTEXT]) for text in texts)
+    tokens = ((text, lm.tokenizer(text).input_ids[:CONTEXT]) for text in texts)
     full = list(islice((pair for pair in tokens if len(pair[1]) == CONTEXT), SEQUENCES))
-    ids = torch.tensor([row for _, row in full], device=subject.device)
+    ids = torch.tensor([row for _, row in full], device=lm.device)
 
     @torch.no_grad()
     def whole_pass() -> None:
-        for batch in ids.split(16 if subject.device.type == "cpu" else 128):
-            subject.model.base_model(batch, output_hidden_states=True, use_cache=False)
+        for batch in ids.split(16 if lm.device.type == "cpu" else 128):
+            lm.model.base_model(batch, output_hidden_states=True, use_cache=False)
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as root:

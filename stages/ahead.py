@@ -16,9 +16,9 @@ from typing import Any
 from stages import cache, train
 from stages.eval import cells_for, make_suite
 from stages.eval.suite import Run, Suite
-from stages.launch import helpers, launched
-from stages.recipe_file import Step
-from stages.sweep import MENDABLE, Cell, perform_all
+from stages.jobs.graph import USER_ERRORS, Job, perform_all
+from stages.jobs.recipe_file import Step
+from stages.jobs.workers import helpers, launched
 from store import Request, Store, Work
 
 
@@ -31,8 +31,8 @@ def stretch(steps: Sequence[Step]) -> list[Step]:
     return list(takewhile(lambda step: step.stage in free, steps))
 
 
-def _unless_mistaken(plan: Callable[[], Sequence[Cell]]) -> Sequence[Cell]:
-    with suppress(*MENDABLE):
+def _unless_mistaken(plan: Callable[[], Sequence[Job]]) -> Sequence[Job]:
+    with suppress(*USER_ERRORS):
         return plan()
     return []
 
@@ -55,24 +55,24 @@ class _Plan:
         name = settings.pop("suite")
         return name, make_suite(self._store, name, settings)
 
-    def _evaluations(self, number: int, work: Work) -> list[Cell]:
+    def _evaluations(self, number: int, work: Work) -> list[Job]:
         run = Run(self._store, work, self._store.find("cache", work.facts["cache"]))
 
-        def plan(name: str, suite: Suite[Any]) -> list[Cell]:
-            return [] if suite.objection(run) else cells_for(name, suite, run)
+        def plan(name: str, suite: Suite[Any]) -> list[Job]:
+            return [] if suite.skip_reason(run) else cells_for(name, suite, run)
 
         suites = map(self._suite, self._later(number, "eval"))
         return [cell for pair in suites for cell in _unless_mistaken(partial(plan, *pair))]
 
-    def runs(self, number: int, *caches: Work | Request) -> list[Cell]:
-        def plan(n: int) -> list[Cell]:
+    def runs(self, number: int, *caches: Work | Request) -> list[Job]:
+        def plan(n: int) -> list[Job]:
             cells, _ = train.plan(self._store, self._steps[n].settings, caches)
             return [replace(cell, then=partial(self._evaluations, n)) for cell in cells]
 
         steps = self._later(number, "train")
         return [cell for n in steps for cell in _unless_mistaken(partial(plan, n))]
 
-    def caches(self, number: int) -> list[Cell]:
+    def caches(self, number: int) -> list[Job]:
         cells = _unless_mistaken(partial(cache.plan, self._store, self._steps[number].settings))
         return [replace(cell, then=partial(self.runs, number)) for cell in cells]
 
@@ -83,7 +83,7 @@ def _perform(store: Store, steps: Sequence[Step], caches: Sequence[Work | Reques
     perform_all(store, [*made, *plan.runs(-1, *caches)], alone=False)
 
 
-def _toy_runs(store: Store, steps: Sequence[Step], caches: Sequence[Work | Request]) -> list[Cell]:
+def _toy_runs(store: Store, steps: Sequence[Step], caches: Sequence[Work | Request]) -> list[Job]:
     """All the runs to come, or none if any cache is a model's: planning those takes time."""
     plan = _Plan(store, steps)
     numbers = [n for n, step in enumerate(steps) if step.stage == "cache"]

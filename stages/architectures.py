@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from stages.configs import shipped
 from stages.settings import Settings, as_text, changed, choose, field_types, make
 from tempbench.dictionaries import FAMILIES, DictionaryConfig
 from tempbench.dictionaries.base import ImpossibleError
+from tempbench.shipped import shipped
 from tempbench.training.trainer import TrainConfig
 
 K_POS, EXPANSION, TOY_D_SAE = 20, 8, 40

@@ -6,18 +6,18 @@ from functools import partial
 
 import torch
 
-from stages.configs import shipped
 from stages.data import open_data
 from stages.data.source import Hub
-from stages.judge.panel import Need, Panel, dollars
-from stages.report.table import Table
-from stages.resources import check_disk, size_text
+from stages.grading.judges import Judges, Need, dollars
+from stages.jobs.resources import check_disk, size_text
 from stages.settings import Settings
+from stages.table import Table
 from store import Request
 from tempbench.dictionaries import build
 from tempbench.dictionaries.folder import config_from
 from tempbench.errors import InputError
-from tempbench.subject.source import locate
+from tempbench.lm.source import locate
+from tempbench.shipped import shipped
 
 FINE = "ok"
 
@@ -35,7 +35,7 @@ def _run_bytes(request: Request) -> int:
 
 @dataclass
 class Forecast:
-    panel: Panel
+    judges: Judges
     access: dict[tuple[str, str], str] = field(default_factory=dict)
     """For each kind and name of input, `ok` or what is wrong."""
     runs: int = 0
@@ -73,7 +73,7 @@ class Forecast:
 
     def count(self, requests: Sequence[Request]) -> None:
         """Add the caches and runs that are not done."""
-        done = {work.key for work in self.panel.store.work("status = 'done'")} | self._counted
+        done = {work.key for work in self.judges.store.work("status = 'done'")} | self._counted
         for request in {r.key: r for r in requests if r.key not in done}.values():
             self._counted.add(request.key)
             if request.kind == "cache":
@@ -84,15 +84,15 @@ class Forecast:
                 self.largest_run = max(self.largest_run, size)
 
     def conclude(self, needs: Sequence[Need]) -> list[Table]:
-        panel = self.panel
-        for need in () if panel.later else needs:
-            self._try("judge", panel.name(need.rubric), partial(panel.check, need.rubric))
+        judges = self.judges
+        for need in () if judges.later else needs:
+            self._try("judge", judges.name(need.rubric), partial(judges.check, need.rubric))
         # A run in progress also holds two checkpoints, each three times its weights.
-        disk, root = self.disk + 6 * self.largest_run, panel.store.root
+        disk, root = self.disk + 6 * self.largest_run, judges.store.root
         self._try(
             "disk", str(root), lambda: check_disk(root, disk, "This recipe", "Run it in parts")
         )
-        calls, cost = panel.estimate(needs)
+        calls, cost = judges.estimate(needs)
         totals = [
             ["runs to train", f"{self.runs:,}"],
             ["training steps", f"{self.steps:,}"],

@@ -13,24 +13,24 @@ from typing import Any, NamedTuple
 
 from stages import cache, judge, steer, train
 from stages.ahead import stretch, work_ahead
-from stages.autointerp.explain import ExplainConfig, explain, explain_calls, explains
 from stages.cache.text import CacheConfig
-from stages.configs import FOLDER
 from stages.data.source import PYTHON_DOCS
 from stages.eval import evaluate_runs, make_suite, named_runs
 from stages.forecast import Forecast
-from stages.judge.panel import JudgeConfig, Need, Panel
-from stages.judge.rubric import load_rubric
-from stages.launch import leads
-from stages.progress import log
-from stages.recipe_file import Step, read_recipe
+from stages.grading.judges import JudgeConfig, Judges, Need
+from stages.grading.rubric import load_rubric
+from stages.jobs.graph import Job, Results, perform_all
+from stages.jobs.progress import log
+from stages.jobs.recipe_file import Step, read_recipe
+from stages.jobs.workers import leads
+from stages.judge.explain import ExplainConfig, explain, explain_calls, explains
 from stages.report.leaderboards import leaderboards
 from stages.report.site import write_report
-from stages.report.table import Table
 from stages.settings import Settings, as_text, choose, make
-from stages.sweep import Cell, Sweep, perform_all
+from stages.table import Table
 from store import Request, Store, StoreError, Work
 from tempbench.errors import InputError, require
+from tempbench.shipped import FOLDER
 from tempbench.training.trainer import TrainConfig
 
 WIDEST = 32_768
@@ -43,10 +43,10 @@ class Course:
 
     store: Store
     dry_run: bool
-    panel: Panel
+    judges: Judges
     forecast: Forecast
     """Filled in by a dry run."""
-    sweep: Sweep = field(default_factory=Sweep)
+    results: Results = field(default_factory=Results)
     tables: list[Table] = field(default_factory=list)
     """What its `steer` and `judge` steps, or a dry run, have to show."""
     boards: list[Table] = field(default_factory=list)
@@ -62,7 +62,7 @@ class _ReportConfig:
     out: str | None = None
 
 
-def _foresee_caches(course: Course, settings: Settings) -> list[Cell]:
+def _foresee_caches(course: Course, settings: Settings) -> list[Job]:
     """An input that is out of reach is noted, so that one dry run finds them all."""
     forecast, plans = course.forecast, settings
     if promised := str(settings.get("data")) in course.promised:
@@ -88,10 +88,10 @@ def _cache(course: Course, settings: Settings) -> None:
     cells = (
         _foresee_caches(course, settings) if course.dry_run else cache.plan(course.store, settings)
     )
-    sweep = perform_all(course.store, cells, course.dry_run)
-    course.caches = [cell.request for cell in cells] if course.dry_run else [*sweep.done]
+    results = perform_all(course.store, cells, course.dry_run)
+    course.caches = [cell.request for cell in cells] if course.dry_run else [*results.done]
     course.runs = None
-    course.sweep.extend(sweep)
+    course.results.extend(results)
 
 
 def _train(course: Course, settings: Settings) -> None:
@@ -102,12 +102,12 @@ def _train(course: Course, settings: Settings) -> None:
             course.forecast.steps += values.get("steps", TrainConfig.steps)
         return
     cells, skipped = train.plan(course.store, settings, course.caches or ())
-    sweep = perform_all(course.store, cells, course.dry_run, alone=False)
-    sweep.skipped += skipped
+    results = perform_all(course.store, cells, course.dry_run, alone=False)
+    results.skipped += skipped
     if course.dry_run:
         course.forecast.count([cell.request for cell in cells])
-    course.runs = [*(course.runs or ()), *sweep.done]
-    course.sweep.extend(sweep)
+    course.runs = [*(course.runs or ()), *results.done]
+    course.results.extend(results)
 
 
 def _parts(settings: Settings, kind: str) -> tuple[str, list[str], dict[str, Any]]:
@@ -120,11 +120,11 @@ def _parts(settings: Settings, kind: str) -> tuple[str, list[str], dict[str, Any
 def _eval(course: Course, settings: Settings) -> None:
     name, names, rest = _parts(settings, "suite")
     if course.dry_run:
-        course.sweep.listed.append((f"eval {name} {as_text(rest)}".strip(), "for each run"))
+        course.results.listed.append((f"eval {name} {as_text(rest)}".strip(), "for each run"))
         course.forecast.suite(name, rest)
         return
     runs = named_runs(course.store, names) if names or course.runs is None else course.runs
-    course.sweep.extend(evaluate_runs(course.store, name, runs, rest, strict=bool(names)))
+    course.results.extend(evaluate_runs(course.store, name, runs, rest, strict=bool(names)))
 
 
 def _check_eval(store: Store, settings: Settings) -> None:
@@ -136,8 +136,8 @@ def _steer(course: Course, settings: Settings) -> None:
     name, names, rest = _parts(settings, "study")
     if not course.dry_run:
         require(course.runs != [] or names or name == "traces", "No run to steer could be trained.")
-        sweep, tables = steer.steer(course.panel, name, names, rest, course.runs)
-        course.sweep.extend(sweep)
+        results, tables = steer.steer(course.judges, name, names, rest, course.runs)
+        course.results.extend(results)
         course.tables += tables
         return
     config = steer.make_config(name, rest)
@@ -147,7 +147,7 @@ def _steer(course: Course, settings: Settings) -> None:
         course.forecast.data(source)
     if isinstance(config, steer.ExportConfig) and not Path(config.out).expanduser().exists():
         course.promised.add(config.out)
-    course.sweep.listed.append((f"steer {name}", "once" if name == "traces" else "for each run"))
+    course.results.listed.append((f"steer {name}", "once" if name == "traces" else "for each run"))
 
 
 def _check_steer(store: Store, settings: Settings) -> None:
@@ -158,13 +158,13 @@ def _check_steer(store: Store, settings: Settings) -> None:
 def _judge(course: Course, settings: Settings) -> None:
     if course.dry_run:
         state = "for each run" if explains(settings) else "not in the totals"
-        course.sweep.listed.append((f"judge {settings['rubric']}", state))
+        course.results.listed.append((f"judge {settings['rubric']}", state))
     elif explains(settings):
-        sweep, tables = explain(course.panel, settings, course.runs)
-        course.sweep.extend(sweep)
+        results, tables = explain(course.judges, settings, course.runs)
+        course.results.extend(results)
         course.tables += tables
     else:
-        course.tables += judge.judge(course.panel, settings)
+        course.tables += judge.judge(course.judges, settings)
 
 
 def _check_judge(store: Store, settings: Settings) -> None:
@@ -176,7 +176,7 @@ def _check_judge(store: Store, settings: Settings) -> None:
 
 def _report(course: Course, settings: Settings) -> None:
     if not course.dry_run and leads():
-        protocols = {work.facts.get("protocol", "") for work in course.sweep.done}
+        protocols = {work.facts.get("protocol", "") for work in course.results.done}
         course.boards = leaderboards(course.store, protocols if any(protocols) else None)
         if out := make(_ReportConfig, settings).out:
             write_report(course.store, Path(out).expanduser())
@@ -215,7 +215,7 @@ def _with_samples(step: Step) -> Step:
     return step._replace(settings=step.settings | samples)
 
 
-def _judge_calls(panel: Panel, steps: Sequence[Step]) -> list[Need]:
+def _judge_calls(judges: Judges, steps: Sequence[Step]) -> list[Need]:
     needs, caches, runs, latents = [], 1, 0, WIDEST
     for step in steps:
         with _naming(step):
@@ -225,12 +225,12 @@ def _judge_calls(panel: Panel, steps: Sequence[Step]) -> list[Need]:
                 runs += caches * len(cells := train.combinations(step.settings))
                 latents = max(values.get("d_sae") or WIDEST for _, values in cells)
             elif step.stage == "judge" and explains(step.settings):
-                count = runs or len(panel.store.work("kind = 'run'"))
+                count = runs or len(judges.store.work("kind = 'run'"))
                 needs.append(explain_calls(step.settings, count, latents))
             elif step.stage == "steer":
                 name, names, rest = _parts(step.settings, "study")
-                count = len(names) or runs or len(panel.store.work("kind = 'run'"))
-                needs += steer.planned_calls(panel, name, steer.make_config(name, rest), count)
+                count = len(names) or runs or len(judges.store.work("kind = 'run'"))
+                needs += steer.planned_calls(judges, name, steer.make_config(name, rest), count)
     return needs
 
 
@@ -239,17 +239,17 @@ def run(
     recipe: str,
     parameters: Settings,
     dry_run: bool = False,
-    panel: Panel | None = None,
+    judges: Judges | None = None,
 ) -> Course:
     """It stops at a step whose rows wait for a judge. Any question comes before the first step."""
     steps = [*map(_with_samples, read_recipe(recipe, parameters))]
-    panel = panel or Panel(store, JudgeConfig())
+    judges = judges or Judges(store, JudgeConfig())
     for step in steps:
         with _naming(step):
             choose(_STAGES, step.stage, "stage").check(store, step.settings)
-    course, needs = Course(store, dry_run, panel, Forecast(panel)), _judge_calls(panel, steps)
+    course, needs = Course(store, dry_run, judges, Forecast(judges)), _judge_calls(judges, steps)
     if not dry_run:
-        panel.announce(needs)
+        judges.announce(needs)
     ahead = 0
     for number, step in enumerate(steps, 1):
         if not dry_run:
@@ -259,12 +259,12 @@ def run(
             log.info("Step %d of %d: %s", number, len(steps), step.stage)
         with _naming(step):
             _STAGES[step.stage].do(course, step.settings)
-        if panel.waiting:
+        if judges.waiting:
             break
     if dry_run:
         course.tables = course.forecast.conclude(needs)
         if faults := course.forecast.faults:
-            course.sweep.failed.append(
+            course.results.failed.append(
                 (recipe, f"{faults} of its inputs are not ready; see above.")
             )
     course.tables += course.boards

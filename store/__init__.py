@@ -1,7 +1,7 @@
 """The record of everything made: one DuckDB file, beside folders of tensors."""
 
 from store.database import StoreError
-from store.ledger import Job, Store
 from store.records import Outcome, Request, Work
+from store.work import Running, Store
 
-__all__ = ["Job", "Outcome", "Request", "Store", "StoreError", "Work"]
+__all__ = ["Outcome", "Request", "Running", "Store", "StoreError", "Work"]

@@ -58,9 +58,9 @@ def main(arguments: list[str] | None = None) -> None:
             say("Interrupted. The same command resumes the work.")
         raise
     except Exception as error:
-        from stages.sweep import MENDABLE
+        from stages.jobs.graph import USER_ERRORS
 
-        if not isinstance(error, MENDABLE):
+        if not isinstance(error, USER_ERRORS):
             raise
         say(f"Error: {error}")
         sys.exit(1)

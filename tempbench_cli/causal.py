@@ -13,9 +13,9 @@ from tempbench_cli.options import ask, open_store, settings
 from tempbench_cli.render import conclude, say, show
 
 if TYPE_CHECKING:
-    from stages.judge.panel import Panel
-    from stages.report.table import Table
-    from stages.sweep import Sweep
+    from stages.grading.judges import Judges
+    from stages.jobs.graph import Results
+    from stages.table import Table
 
 
 def judge(
@@ -43,7 +43,7 @@ def judge(
 ) -> None:
     """Grade the store's generations, or a file's `prompt` and `generation` columns."""
     import stages.judge
-    from stages.judge.panel import Panel
+    from stages.grading.judges import Judges
 
     values = settings(
         assignments,
@@ -61,7 +61,7 @@ def judge(
         features.explain(context, store, values)
         return
     judging, rest = stages.judge.split_settings(values, stages.judge.GradeConfig)
-    show(stages.judge.judge(Panel(open_store(context, store), judging, ask), rest))
+    show(stages.judge.judge(Judges(open_store(context, store), judging, ask), rest))
     say('Next: tempbench report --sql "FROM judge_calls"')
 
 
@@ -93,8 +93,8 @@ def steer(
 ) -> None:
     """Run a steering study, or see what one feature does to a prompt."""
     import stages.steer
+    from stages.grading.judges import Judges
     from stages.judge import split_settings
-    from stages.judge.panel import Panel
     from stages.report.leaderboards import leaderboards
     from stages.settings import choose
 
@@ -112,17 +112,17 @@ def steer(
         yes=yes or None,
     )
     judging, rest = split_settings(values, choose(stages.steer.CONFIGS, study, "study"))
-    panel = Panel(open_store(context, store), judging, ask)
-    sweep, tables = stages.steer.steer(panel, study, runs or [], rest)
+    judges = Judges(open_store(context, store), judging, ask)
+    sweep, tables = stages.steer.steer(judges, study, runs or [], rest)
     if protocols := {work.facts["protocol"] for work in sweep.done if "protocol" in work.facts}:
-        tables = leaderboards(panel.store, protocols)
+        tables = leaderboards(judges.store, protocols)
     after = "tempbench cache MODEL --data FILE --text-column trace" if study == "traces" else None
-    conclude_judged(panel, sweep, after or f"tempbench eval {study}", tables)
+    conclude_judged(judges, sweep, after or f"tempbench eval {study}", tables)
 
 
-def conclude_judged(panel: Panel, sweep: Sweep, next_command: str, tables: list[Table]) -> None:
+def conclude_judged(judges: Judges, sweep: Results, next_command: str, tables: list[Table]) -> None:
     """With `--judge later`, what comes next is the grading."""
-    grading = "; ".join(panel.waiting.values())
-    conclude(panel.store, replace(sweep, done=[]) if grading else sweep, next_command, tables)
+    grading = "; ".join(judges.waiting.values())
+    conclude(judges.store, replace(sweep, done=[]) if grading else sweep, next_command, tables)
     if grading:
         say(f"Next, where there is a network: {grading}. Then repeat this command.")

@@ -16,15 +16,15 @@ REPORT = "tempbench report --out tempbench-report"
 
 def explain(context: typer.Context, store: Path | None, values: dict[str, Any]) -> None:
     """`judge explain`."""
-    from stages.autointerp.explain import ExplainConfig, explain
+    from stages.grading.judges import Judges
     from stages.judge import split_settings
-    from stages.judge.panel import Panel
+    from stages.judge.explain import ExplainConfig, explain
 
     judging, rest = split_settings(values, ExplainConfig)
-    panel = Panel(open_store(context, store), judging, ask)
-    require(not panel.later, "`later` postpones grading in a study. Here, name a judge.")
-    sweep, tables = explain(panel, rest)
-    conclude(panel.store, sweep, REPORT, tables)
+    judges = Judges(open_store(context, store), judging, ask)
+    require(not judges.later, "`later` postpones grading in a study. Here, name a judge.")
+    sweep, tables = explain(judges, rest)
+    conclude(judges.store, sweep, REPORT, tables)
 
 
 def exclusive(
@@ -34,8 +34,8 @@ def exclusive(
     store: options.StoreOption = None,
 ) -> None:
     """Find the feature that each token of a text has most to itself (Figure 17)."""
-    from stages.autointerp.exclusive import exclusive
     from stages.eval import named_runs
+    from stages.eval.exclusive import exclusive
 
     opened = open_store(context, store)
     sweep, tables = exclusive(opened, named_runs(opened, runs or []), text)

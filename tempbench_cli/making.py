@@ -126,9 +126,9 @@ def run(
 ) -> None:
     """Run a recipe of stages, skipping finished work."""
     import stages.recipes
-    from stages.judge.panel import JudgeConfig, Panel
+    from stages.grading.judges import JudgeConfig, Judges
 
     opened = open_store(context, store)
-    panel = Panel(opened, JudgeConfig(judge=judge, batch=batch, max_cost=max_cost, yes=yes), ask)
-    course = stages.recipes.run(opened, recipe, settings(assignments), dry_run, panel)
-    conclude_judged(panel, course.sweep, "tempbench report --sql", course.tables)
+    judges = Judges(opened, JudgeConfig(judge=judge, batch=batch, max_cost=max_cost, yes=yes), ask)
+    course = stages.recipes.run(opened, recipe, settings(assignments), dry_run, judges)
+    conclude_judged(judges, course.results, "tempbench report --sql", course.tables)

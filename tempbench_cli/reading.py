@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from stages.report.export import to_latex, to_markdown
-from stages.report.table import Table
+from stages.table import Table
 from tempbench.errors import require
 from tempbench_cli import options
 from tempbench_cli.render import say, show
@@ -51,7 +51,7 @@ def _answer(store: Store, sql: str, form: Format) -> None:
 
 
 def _prompt(store: Store, form: Format) -> None:
-    from stages.sweep import MENDABLE
+    from stages.jobs.graph import USER_ERRORS
 
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` editing and history)
@@ -71,7 +71,7 @@ def _prompt(store: Store, form: Format) -> None:
             return
         except KeyboardInterrupt:
             say("")
-        except MENDABLE as error:
+        except USER_ERRORS as error:
             say(f"Error: {error}")
         sql = ""
 
@@ -118,9 +118,9 @@ def report(
 
 def status(context: typer.Context, store: options.StoreOption = None) -> None:
     """List caches and runs, with progress, disk use and the cause of any failure."""
-    import stages.status
+    import stages.housekeeping.status
 
     opened = options.open_store(context, store)
-    show(tables := stages.status.status(opened))
+    show(tables := stages.housekeeping.status.status(opened))
     if not tables:
         say(f"There is nothing in {opened.root} yet. Try `tempbench run demo`.")

@@ -16,8 +16,8 @@ def rm(
     store: options.StoreOption = None,
 ) -> None:
     """Free a cache's or run's disk. Its scores stay."""
-    from stages.remove import remove
-    from stages.resources import size_text
+    from stages.housekeeping.remove import remove
+    from stages.jobs.resources import size_text
 
     def agree(question: str) -> bool:
         return yes or not sys.stdin.isatty() or options.ask(question)

@@ -14,11 +14,11 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from stages.launch import leads
-from stages.report.table import Table
+from stages.jobs.workers import leads
+from stages.table import Table
 
 if TYPE_CHECKING:
-    from stages.sweep import Sweep
+    from stages.jobs.graph import Results
     from store import Store
 
 WIDE = 10_000
@@ -68,9 +68,9 @@ def show(tables: Iterable[Table]) -> None:
         console.print()
 
 
-def conclude(store: Store, sweep: Sweep, next_command: str, tables: Iterable[Table] = ()) -> None:
+def conclude(store: Store, sweep: Results, next_command: str, tables: Iterable[Table] = ()) -> None:
     """End a stage: what it made, what it could not, and what to do next."""
-    from stages.status import describe
+    from stages.housekeeping.status import describe
 
     if sweep.listed:
         show([Table(["work", "state"], sweep.listed)])

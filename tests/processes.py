@@ -18,7 +18,7 @@ _SERVER.set_forkserver_preload(
     [
         "numba",
         "pytest",
-        "stages.judge.claude",
+        "stages.grading.claude",
         "stages.recipes",
         "tempbench_cli.app",
         "transformers.models.auto.modeling_auto",

@@ -14,7 +14,7 @@ def take_turns(notes, fatal):
     """
     generate, line = rounds.generate, f"{os.getpid():9}\n"
 
-    def noted(subject, prompts, seeds, sampling, steering):
+    def noted(lm, prompts, seeds, sampling, steering):
         if steering:
             with notes.open("ab", buffering=0) as file:
                 file.write(line.encode())
@@ -24,6 +24,6 @@ def take_turns(notes, fatal):
             while len(set(notes.read_text().split())) < 2:
                 assert time.monotonic() < deadline, "the other process took no batch"
                 time.sleep(0.05)
-        return generate(subject, prompts, seeds, sampling, steering)
+        return generate(lm, prompts, seeds, sampling, steering)
 
     rounds.generate = noted

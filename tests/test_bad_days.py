@@ -21,7 +21,8 @@ import tiny
 from conftest import Cli
 from processes import Process
 
-from stages import cache, progress, train
+from stages import cache, train
+from stages.jobs import progress
 from store import Store, database
 from store.query import query
 from tempbench.activations import writer

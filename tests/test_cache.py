@@ -14,11 +14,11 @@ import torch
 import transformers
 
 from stages.cache import configs
-from stages.models import named_subject
+from stages.inputs.models import named_model
 from tempbench.activations import writer
 from tempbench.activations.cache import Cache
-from tempbench.subject.model import Subject
-from tempbench.subject.source import locate
+from tempbench.lm.model import LanguageModel
+from tempbench.lm.source import locate
 
 
 def make(cli, model, data, *options, name="c"):
@@ -55,10 +55,10 @@ def test_rows_equal_the_unbatched_model_at_every_layer(cli, models, corpus, kind
 
 
 def test_the_forward_pass_stops_at_the_last_layer_needed(models):
-    subject, ran = Subject(locate(str(models()))), []
-    for number, block in enumerate(subject.model.gpt_neox.layers):
+    lm, ran = LanguageModel(locate(str(models()))), []
+    for number, block in enumerate(lm.model.gpt_neox.layers):
         block.register_forward_pre_hook(lambda *_, number=number: ran.append(number))
-    subject.capture([[0, 5, 6]], [0, 2])
+    lm.capture([[0, 5, 6]], [0, 2])
     assert ran == [0, 1, 2]
 
 
@@ -73,14 +73,14 @@ def test_an_adapter_is_applied(cli, models, corpus, tmp_path):
 
 def test_a_half_precision_model_keeps_its_adapter_apart_and_makes_room(models, tmp_path):
     adapter = tiny.save_adapter(models("llama"), tmp_path / "lora")
-    subject = named_subject(str(models("llama")), str(adapter), "bfloat16")
+    lm = named_model(str(models("llama")), str(adapter), "bfloat16")
     base = transformers.AutoModelForCausalLM.from_pretrained(models("llama"), dtype="bfloat16")
     reference = peft.PeftModel.from_pretrained(base, adapter)
     expected = reference(torch.tensor([[0, 5, 9]]), output_hidden_states=True).hidden_states[3]
-    assert torch.equal(subject.capture([[0, 5, 9]], [2])[0], expected)
-    weights = weakref.ref(next(subject.model.get_decoder().layers.parameters()))
-    assert named_subject(str(models())).model and weights() is None
-    assert torch.equal(subject.capture([[0, 5, 9]], [2])[0], expected)
+    assert torch.equal(lm.capture([[0, 5, 9]], [2])[0], expected)
+    weights = weakref.ref(next(lm.model.get_decoder().layers.parameters()))
+    assert named_model(str(models())).model and weights() is None
+    assert torch.equal(lm.capture([[0, 5, 9]], [2])[0], expected)
 
 
 def test_chats_get_the_template_and_one_bos(cli, models, corpus, tmp_path):
@@ -131,7 +131,7 @@ def test_overflow_is_refused_and_a_wider_dtype_holds_it(cli, corpus, tmp_path):
 
 def test_an_interrupted_cache_redoes_only_what_is_missing(cli, models, corpus, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_VALUES", 200 * tiny.D)
-    capture, sizes = Subject.capture, []
+    capture, sizes = LanguageModel.capture, []
 
     def counted(self, sequences, layers):
         sizes.append(len(sequences))
@@ -139,7 +139,7 @@ def test_an_interrupted_cache_redoes_only_what_is_missing(cli, models, corpus, m
             raise KeyboardInterrupt
         return capture(self, sequences, layers)
 
-    monkeypatch.setattr(Subject, "capture", counted)
+    monkeypatch.setattr(LanguageModel, "capture", counted)
     command = "cache", models(), "--data", corpus, "--layer", "1-2", "--context", 24, "--name", "c"
     assert cli.attempt(*command).code == 130
     assert "interrupted" in cli("status").out

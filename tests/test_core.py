@@ -6,10 +6,10 @@ import torch
 import transformers
 
 import tempbench
-from stages.configs import shipped
 from tempbench.activations.cache import Cache
 from tempbench.dictionaries import FAMILIES, build
 from tempbench.metrics.reconstruction import Unexplained
+from tempbench.shipped import shipped
 
 QUICK = ["--k-pos", 3, "--d-sae", 96, "--batch-size", 16, "--steps", 8]
 

@@ -6,9 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from stages.data import files, open_data
-from stages.eval import labelled
-from stages.recipe_file import read_recipe
+from stages.data import files, labelled, open_data
+from stages.jobs.recipe_file import read_recipe
 from tempbench import InputError
 
 ROWS = [("one, two; café", "a"), ('say "hi"\nthere', "b")]

@@ -8,11 +8,11 @@ import torch
 
 import tempbench
 from stages.architectures import resolve
-from stages.configs import shipped
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries import FAMILIES, base, build, folder, tfa
 from tempbench.dictionaries.anti_dead import geometric_median
 from tempbench.files import write_tensors
+from tempbench.shipped import shipped
 from tempbench.sparse import Codes
 from tempbench.sparse.pooling import overlap_mean, trailing, window_mean
 

@@ -17,11 +17,11 @@ import transformers
 from test_exchange import save_scope
 from test_readouts import labelled, pairs, rollouts, traces
 
+from stages.data.labelled import panel
 from stages.data.source import Hub
 from stages.data.table import pick
-from stages.eval.labelled import panel
-from stages.recipe_file import read_recipe
-from tempbench.subject import source
+from stages.jobs.recipe_file import read_recipe
+from tempbench.lm import source
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -106,7 +106,7 @@ def cli(cli, files, tmp_path, monkeypatch, sketches):
         )
 
     [news] = [spec for spec in panel(2500) if "news" in spec.name]
-    for module in ("stages.models", "stages.steer.rounds", "stages.forecast"):
+    for module in ("stages.inputs.models", "stages.steer.rounds", "stages.forecast"):
         monkeypatch.setattr(f"{module}.locate", locate)
     for kind in (transformers.AutoModel, transformers.AutoTokenizer):
         load = kind.from_pretrained

@@ -4,10 +4,10 @@ import tiny
 import torch
 import transformers
 
-from stages.models import named_subject
+from stages.inputs.models import named_model
 from tempbench.dictionaries import FAMILIES, build
-from tempbench.subject.directions import feature_slabs, pre_image, random_slabs
-from tempbench.subject.generation import Sampling, Steering, generate, next_tokens
+from tempbench.lm.directions import feature_slabs, pre_image, random_slabs
+from tempbench.lm.generation import Sampling, Steering, generate, next_tokens
 
 PROMPTS = [[0, 40, 50, 60, 70, 80], [0, 90], [0, 90], [0, 33, 44]]
 LAYER = 2
@@ -19,11 +19,11 @@ def slabs(window):
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_greedy_batches_match_transformers_one_row_at_a_time(models, kind):
-    subject, sampling = named_subject(str(models(kind))), Sampling(8, 0, repetition_penalty=1.3)
-    for prompt, found in zip(PROMPTS, generate(subject, PROMPTS, [0] * 4, sampling), strict=True):
+    lm, sampling = named_model(str(models(kind))), Sampling(8, 0, repetition_penalty=1.3)
+    for prompt, found in zip(PROMPTS, generate(lm, PROMPTS, [0] * 4, sampling), strict=True):
         options = {"do_sample": False, "max_new_tokens": 8, "repetition_penalty": 1.3}
         ids = torch.tensor([prompt])
-        expected = subject.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        expected = lm.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         assert found == [t for t in expected[0, len(prompt) :].tolist() if t != 1]
 
 
@@ -32,10 +32,8 @@ def test_greedy_batches_match_transformers_one_row_at_a_time(models, kind):
     [(1, False, False), (1, True, False), (3, False, False), (3, True, False), (3, False, True)],
 )
 def test_writes_match_recomputing_each_step_without_a_cache(models, window, prompt, trailing):
-    subject, own = named_subject(str(models("llama"))), slabs(window)
-    made = generate(
-        subject, PROMPTS, [0] * 4, Sampling(6, 0), Steering(LAYER, own, prompt, trailing)
-    )
+    lm, own = named_model(str(models("llama"))), slabs(window)
+    made = generate(lm, PROMPTS, [0] * 4, Sampling(6, 0), Steering(LAYER, own, prompt, trailing))
     assert made[1] != made[2]
     for row, (start, new) in enumerate(zip(PROMPTS, made, strict=True)):
         ids, write = start + new, torch.zeros(len(start) + len(new), tiny.D)
@@ -45,23 +43,21 @@ def test_writes_match_recomputing_each_step_without_a_cache(models, window, prom
                 write[t] = own[row, window - 1 - back]
             elif not trailing and (prompt or t >= len(start)):
                 write[t] = own[row, t % window]
-        with subject.editing(LAYER, write.add):
-            logits = subject.model(torch.tensor([ids])).logits[0]
+        with lm.editing(LAYER, write.add):
+            logits = lm.model(torch.tensor([ids])).logits[0]
         assert logits[len(start) - 1 : -1].argmax(1).tolist() == new
 
 
 def test_zero_is_exactly_unsteered_and_a_row_depends_on_its_own_seed(models):
-    subject, sampling, seeds = named_subject(str(models("gemma2"))), Sampling(12), [1, 2, 3, 4]
-    plain = generate(subject, PROMPTS, seeds, sampling)
+    lm, sampling, seeds = named_model(str(models("gemma2"))), Sampling(12), [1, 2, 3, 4]
+    plain = generate(lm, PROMPTS, seeds, sampling)
     mixed = slabs(1) * torch.tensor([0.0, 1, -0.0, 1])[:, None, None]
     for prompt in (False, True):
-        assert (
-            generate(subject, PROMPTS, seeds, sampling, Steering(LAYER, 0 * mixed, prompt)) == plain
-        )
-        found = generate(subject, PROMPTS, seeds, sampling, Steering(LAYER, mixed, prompt))
+        assert generate(lm, PROMPTS, seeds, sampling, Steering(LAYER, 0 * mixed, prompt)) == plain
+        found = generate(lm, PROMPTS, seeds, sampling, Steering(LAYER, mixed, prompt))
         assert [a == b for a, b in zip(found, plain, strict=True)] == [True, False, True, False]
     assert plain[1] != plain[2]
-    assert generate(subject, PROMPTS[::-1], seeds[::-1], sampling) == plain[::-1]
+    assert generate(lm, PROMPTS[::-1], seeds[::-1], sampling) == plain[::-1]
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (4, 1.0), (None, 0.6), (5, 0.8)])

@@ -14,9 +14,9 @@ from test_oracle import CASES, assert_near, batch_for, pair, seeded
 from test_training import trainer_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stages.configs import shipped
 from tempbench.activations.feed import Feed
 from tempbench.activations.sampler import Batch, Sampler
+from tempbench.shipped import shipped
 from tempbench.sparse.kernels import PLAIN, Parameter, using
 from tempbench.training.optimiser import FusedAdam
 

@@ -13,14 +13,14 @@ import torch
 from loopback import graded_text, message
 from sklearn.metrics import cohen_kappa_score
 
-from stages.judge.panel import JudgeConfig, Panel
-from stages.judge.rubric import load_rubric
-from stages.judge.sentences import sentence_spans
-from stages.models import named_subject
+from stages.grading.judges import JudgeConfig, Judges
+from stages.grading.rubric import load_rubric
+from stages.grading.sentences import sentence_spans
+from stages.inputs.models import named_model
 from store import Store
 from tempbench.errors import InputError
+from tempbench.lm.choosing import Chooser
 from tempbench.metrics.agreement import agreement
-from tempbench.subject.choosing import Chooser
 
 LABELS = "SELECT generation, label, status FROM judge_calls ORDER BY generation, created_at"
 
@@ -168,7 +168,7 @@ def test_real_spending_stops_at_the_limit(cli, api, rows):
 
 def test_processes_that_began_together_share_the_limit(api, tmp_path):
     api.rule = lambda _: message("3") | {"usage": {"input_tokens": 400_000, "output_tokens": 0}}
-    first, second = (Panel(Store(tmp_path), JudgeConfig(yes=True, max_cost=1)) for _ in range(2))
+    first, second = (Judges(Store(tmp_path), JudgeConfig(yes=True, max_cost=1)) for _ in range(2))
     first.grade(load_rubric("coherence"), [{"prompt": "", "generation": "a"}])
     with pytest.raises(InputError, match=r"\$1.20 is spent"):
         second.grade(load_rubric("coherence"), [{"prompt": "", "generation": "b"}])
@@ -182,9 +182,9 @@ def test_leave_for_one_judge_is_none_for_another(cli, api, rows, monkeypatch):
 
 
 def test_a_longer_limit_on_replies_keeps_the_answers(api, tmp_path):
-    rubric, panel = load_rubric("coherence"), Panel(Store(tmp_path), JudgeConfig(yes=True))
+    rubric, judges = load_rubric("coherence"), Judges(Store(tmp_path), JudgeConfig(yes=True))
     for own in (rubric, replace(rubric, max_tokens=99)):
-        panel.grade(own, [{"prompt": "", "generation": "a"}])
+        judges.grade(own, [{"prompt": "", "generation": "a"}])
     assert len(api.requests) == 1
 
 
@@ -261,8 +261,8 @@ def test_a_rubric_of_ones_own_takes_any_fields(api, tmp_path, cli):
     path = tmp_path / "tag.yaml"
     path.write_text("prompt: 'Explain $examples'\nanswers:\n  idea:\n  tag: {choices: [A, NONE]}\n")
     api.rule = lambda prompt: "Idea: cats, mostly\nTAG: none"
-    panel = Panel(Store(tmp_path / "s"), JudgeConfig(yes=True))
-    [verdict] = panel.grade(load_rubric(str(path)), [{"examples": "cat"}])
+    judges = Judges(Store(tmp_path / "s"), JudgeConfig(yes=True))
+    [verdict] = judges.grade(load_rubric(str(path)), [{"examples": "cat"}])
     assert verdict.answers == {"idea": "cats, mostly", "tag": "NONE"}
     assert api.prompts == ["Explain cat"]
     path.write_text("prompt: $generation\nanswers: {n: {low: 0, hihg: 3}}\n")
@@ -271,12 +271,12 @@ def test_a_rubric_of_ones_own_takes_any_fields(api, tmp_path, cli):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_likelihoods_match_a_plain_forward_pass(models, kind):
-    subject, prompt, options = named_subject(str(models(kind))), [0, 9, 8, 7], [[5], [5, 6, 4], [3]]
+    lm, prompt, options = named_model(str(models(kind))), [0, 9, 8, 7], [[5], [5, 6, 4], [3]]
     expected = []
     for option in options:
-        log_probs = subject.model(torch.tensor([prompt + option])).logits[0].log_softmax(-1)
+        log_probs = lm.model(torch.tensor([prompt + option])).logits[0].log_softmax(-1)
         expected.append(sum(log_probs[len(prompt) - 1 + i, t] for i, t in enumerate(option)))
-    found = Chooser(subject, prompt).log_likelihoods(options)
+    found = Chooser(lm, prompt).log_likelihoods(options)
     torch.testing.assert_close(found, torch.stack(expected))
 
 

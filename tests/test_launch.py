@@ -15,7 +15,7 @@ from processes import Process
 from safetensors.torch import load_file
 
 from stages import train
-from stages.sweep import Cell, perform_all
+from stages.jobs.graph import Job, perform_all
 from store import Outcome, Request, Store
 from tempbench.activations import writer
 
@@ -113,7 +113,7 @@ def test_the_longest_ready_cell_goes_first(tmp_path):
         request = Request(
             key=key, kind="t", default_name=key, has_folder=False, config={}, facts={}
         )
-        return Cell(
+        return Job(
             request, lambda _: order.append(key) or Outcome(), cost=cost, then=lambda _: later
         )
 

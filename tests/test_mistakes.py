@@ -7,7 +7,7 @@ import httpx2
 import pytest
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
-from tempbench.subject import source
+from tempbench.lm import source
 
 
 def test_mistakes_in_cache(cached, models, corpus, tmp_path):

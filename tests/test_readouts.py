@@ -17,14 +17,14 @@ from scipy.stats import ttest_rel
 import tempbench
 from stages.cache import cache
 from stages.data import open_data
-from stages.eval.features import encode_each, shuffled
-from stages.eval.labelled import Labelled, panel
-from stages.eval.reading import Reader
-from stages.eval.sentences import read_traces, sentence_labels, sentence_windows
-from stages.models import named_subject, subject_facts
+from stages.data.labelled import Labelled, panel
+from stages.inputs.evaluation_cache import Reader
+from stages.inputs.models import model_facts, named_model
+from stages.inputs.traces import read_traces, sentence_labels, sentence_windows
 from stages.train import train
 from store import Outcome, Request, Store
-from tempbench.subject.model import Subject
+from tempbench.evals.encoding import encode_each, shuffled
+from tempbench.lm.model import LanguageModel
 
 WORDS = {"pets": ["cat", "dog"], "[red]$x$": ["tree", "red"], "=verbs": ["sat", "ran"]}
 
@@ -145,7 +145,7 @@ def test_probing_finds_the_labels_and_reads_the_texts_once(cli, save, monkeypatc
     first = cli("eval", "probing", "topk", *data)
     assert "1 rows without text" in first.err
     assert "Each label's best feature in topk" in first.out
-    monkeypatch.setattr(Subject, "capture", lambda *_: pytest.fail("a second forward pass"))
+    monkeypatch.setattr(LanguageModel, "capture", lambda *_: pytest.fail("a second forward pass"))
     second = cli("eval", "probing", "mlc", "txc-base", *data)
     assert "texts are under its 5 tokens" in second.err
     assert "Difference from the TopK SAE" in second.out and "[red]$x$" in second.out
@@ -222,7 +222,7 @@ def test_preference_matches_a_count_on_the_models_own_tokens(cli, save, models):
 
 def test_sentence_windows_end_eight_tokens_before_the_sentence(cli, save, models):
     [row] = traces(1)
-    reader = Reader(named_subject(str(models())), [2], "float32")
+    reader = Reader(named_model(str(models())), [2], "float32")
     reading = read_traces(Store(cli.store), reader, open_data(str(save([row]))))
     kept = row["sentences"][2:]
     assert sentence_labels(reading)[0].tolist() == [s["is_backtracking"] for s in kept]
@@ -255,7 +255,7 @@ def test_backtracking_finds_a_planted_cue_beside_its_controls(cli):
 
 def test_stored_rollouts_are_read_by_their_own_model_and_name_their_judge(cli, models, tmp_path):
     adapter = tiny.save_adapter(models(), tmp_path / "lora")
-    facts = subject_facts(named_subject(str(models()), str(adapter))) | {"judge": "a-judge"}
+    facts = model_facts(named_model(str(models()), str(adapter))) | {"judge": "a-judge"}
     rows = [*rollouts(), rollouts()[0] | {"aligned": None}]
     keep(cli, "rollouts", rows, "made", **facts)
     assert "1 rollouts without a score" in cli("eval", "misalignment", "txc-base").err
@@ -426,7 +426,7 @@ def test_report_draws_every_figure(cli, save, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recipe, runs", [("paper-probing", 24), ("paper-preference", 12)])
 def test_the_papers_recipes_hold_its_cells(recipe, runs):
-    from stages.recipe_file import read_recipe
+    from stages.jobs.recipe_file import read_recipe
     from stages.train import combinations
 
     steps = [step for step in read_recipe(recipe, {}) if step.stage == "train"]

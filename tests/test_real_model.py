@@ -3,8 +3,8 @@
 import torch
 
 import tempbench
-from stages.configs import shipped
 from tempbench.activations.cache import Cache
+from tempbench.shipped import shipped
 from tempbench.training.trainer import Trainer
 
 

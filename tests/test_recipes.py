@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from stages.recipe_file import read_recipe
+from stages.jobs.recipe_file import read_recipe
 from tempbench.training.trainer import Trainer
 
 RECIPE = """\

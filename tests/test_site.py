@@ -19,9 +19,9 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 
 import tempbench
-from stages.autointerp import clustering
+from stages.judge import clustering
 from stages.report.export import to_latex, to_markdown
-from stages.report.table import Table
+from stages.table import Table
 from tempbench.metrics import clusters
 from tempbench_cli.app import main
 

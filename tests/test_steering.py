@@ -202,11 +202,11 @@ def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp
     other = Cli(shutil.copytree(cli.store, tmp_path / "other"), capsys)
     sizes, real = [], rounds.generate
 
-    def interrupted(subject, prompts, *rest):
+    def interrupted(lm, prompts, *rest):
         sizes.append(len(prompts))
         if len(sizes) == 2:
             raise KeyboardInterrupt
-        return real(subject, prompts, *rest)
+        return real(lm, prompts, *rest)
 
     monkeypatch.setattr(rounds, "generate", interrupted)
     assert cli.attempt(*command, *sets(batch_size=2)).code
@@ -343,7 +343,7 @@ def test_the_papers_recipes_can_be_costed_without_any_access(cli, monkeypatch):
     def offline(*_, **__):
         raise OSError("no network")
 
-    monkeypatch.setattr("tempbench.subject.source.hf_hub_download", offline)
+    monkeypatch.setattr("tempbench.lm.source.hf_hub_download", offline)
     monkeypatch.setattr("huggingface_hub.dataset_info", offline)
     out = " ".join(cli.attempt("run", "paper-backtracking", "--dry-run").out.split())
     assert "training steps 2,400,000" in out and "data math500 Cannot load" in out

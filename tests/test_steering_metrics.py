@@ -8,7 +8,7 @@ import pytest
 import scipy.stats
 import tiny
 
-from stages.judge.sentences import sentence_spans
+from stages.grading.sentences import sentence_spans
 from stages.steer import cohort
 from stages.steer.answers import boxed, is_correct
 from stages.steer.misalignment import MisalignmentConfig

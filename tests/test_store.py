@@ -73,7 +73,7 @@ def test_claimed_work_is_left_to_its_owner(tmp_path):
     store = Store(tmp_path)
     request = Request(key="k", kind="test", default_name="n", has_folder=False, config={}, facts={})
 
-    def action(job):
+    def action(running):
         assert store.perform(request, action, wait=False) is None
         assert store.observed(store.get("k")).status == "running"
         return Outcome({"answer": 42})

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import tempbench
 from stages.architectures import resolve
-from stages.configs import shipped
 from tempbench.activations.cache import Cache
+from tempbench.shipped import shipped
 from tempbench.training.trainer import Trainer, samples, untrained
 
 QUICK = ["--k-pos", 2, "--d-sae", 64, "--batch-size", 16, "--lr", 3e-3, "--set", "warmup_steps=5"]

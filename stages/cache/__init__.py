@@ -1,8 +1,8 @@
 """The `cache` stage: activations to train on, from a model or from a synthetic bench."""
 
 from stages.cache import synthetic, text
+from stages.jobs.graph import Job, Results, perform_all
 from stages.settings import Settings, field_types, grid, make, parse
-from stages.sweep import Cell, Sweep, perform_all
 from store import Store
 from tempbench.errors import require
 from tempbench.synthetic.benches import Bench
@@ -19,7 +19,7 @@ def configs(settings: Settings) -> list[text.CacheConfig | Bench]:
     return found
 
 
-def plan(store: Store, settings: Settings) -> list[Cell]:
+def plan(store: Store, settings: Settings) -> list[Job]:
     name = parse("name", settings.get("name"), str | None)
     return [
         synthetic.plan(store, c, name) if isinstance(c, Bench) else text.plan(store, c, name)
@@ -27,5 +27,5 @@ def plan(store: Store, settings: Settings) -> list[Cell]:
     ]
 
 
-def cache(store: Store, settings: Settings, dry_run: bool = False) -> Sweep:
+def cache(store: Store, settings: Settings, dry_run: bool = False) -> Results:
     return perform_all(store, plan(store, settings), dry_run)

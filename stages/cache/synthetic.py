@@ -3,9 +3,9 @@
 import math
 from dataclasses import asdict
 
-from stages.resources import check_disk
+from stages.jobs.graph import Job
+from stages.jobs.resources import check_disk
 from stages.settings import as_text, changed, make_key, make_name
-from stages.sweep import Cell
 from store import Outcome, Request, Store
 from tempbench.activations.cache import is_complete
 from tempbench.files import intact
@@ -15,7 +15,7 @@ VERSION = 1
 BENCHES: dict[str, type[Bench]] = {"denoising": Denoising, "coupling": Coupling}
 
 
-def plan(store: Store, bench: Bench, name: str | None) -> Cell:
+def plan(store: Store, bench: Bench, name: str | None) -> Job:
     kind = type(bench).__name__.lower()
     key = make_key("cache", kind, VERSION, changed(bench))
     regime = {"n_parents": bench.n_parents} if isinstance(bench, Coupling) else {}
@@ -38,9 +38,9 @@ def plan(store: Store, bench: Bench, name: str | None) -> Cell:
     )
     size = (bench.sequences + bench.held_out_sequences) * bench.context * (4 * bench.d + 16)
     about = {"config": request.config, **facts}
-    return Cell(
+    return Job(
         request,
-        lambda job: Outcome(write_bench(job.folder, bench, about).counts()),
+        lambda running: Outcome(write_bench(running.folder, bench, about).counts()),
         "cpu",
         prepare=lambda: check_disk(store.root, size, "This cache", "Lower --sequences"),
         whole=lambda folder: is_complete(folder) and intact(folder / TRUTH),

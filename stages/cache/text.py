@@ -17,18 +17,18 @@ import numpy as np
 
 from stages.data import Data, Record, open_data
 from stages.data.source import Hub
-from stages.models import named_subject, subject_facts, subject_identity
-from stages.progress import Progress, bar, log
-from stages.resources import check_disk, disk_use
+from stages.inputs.models import model_facts, model_identity, named_model
+from stages.jobs.graph import Job
+from stages.jobs.progress import Progress, bar, log
+from stages.jobs.resources import check_disk, disk_use
 from stages.settings import changed, make_key, make_name
-from stages.sweep import Cell
-from store import Job, Outcome, Request, Store
+from store import Outcome, Request, Running, Store
 from tempbench.activations.cache import is_complete
 from tempbench.activations.writer import CacheWriter, Entry
 from tempbench.devices import describe
 from tempbench.errors import InputError, require, require_positive
-from tempbench.subject.model import Subject
-from tempbench.subject.tokens import Messages, Tokens, chunks, render_chat, tokenize
+from tempbench.lm.model import LanguageModel
+from tempbench.lm.tokens import Messages, Tokens, chunks, render_chat, tokenize
 
 VERSION = 1
 Dtype = Literal["float16", "bfloat16", "float32"]
@@ -94,8 +94,8 @@ class Corpus:
     So a bad row or a full disk shows at once, and memory stays flat.
     """
 
-    def __init__(self, config: CacheConfig, data: Data, subject: Subject) -> None:
-        self._config, self._data, self._subject = config, data, subject
+    def __init__(self, config: CacheConfig, data: Data, lm: LanguageModel) -> None:
+        self._config, self._data, self._lm = config, data, lm
         self._file: IO[str]
         self._cut = self._skipped = self.sequences = self.tokens = 0
 
@@ -110,7 +110,7 @@ class Corpus:
 
     def _pieces(self) -> Iterator[tuple[int, int, Tokens]]:
         """Each sequence with its row, and a hash of its document's first tokens."""
-        c, tokenizer = self._config, self._subject.tokenizer
+        c, tokenizer = self._config, self._lm.tokenizer
         # The key covers this many documents, and each gives a sequence or more.
         for row, content in islice(self.documents(), c.sequences):
             if isinstance(content, str) and c.chat:
@@ -150,22 +150,20 @@ class Corpus:
             yield Entry(row, Tokens(*tokens), held_out=digest < self._cut)
 
 
-def plan(store: Store, config: CacheConfig, given_name: str | None) -> Cell:
+def plan(store: Store, config: CacheConfig, given_name: str | None) -> Job:
     data = open_data(config.data)
-    subject = named_subject(config.model, config.adapter, config.model_dtype)
-    subject.check(config.layers, config.context)
-    layers, corpus = list(config.layers), Corpus(config, data, subject)
+    lm = named_model(config.model, config.adapter, config.model_dtype)
+    lm.check(config.layers, config.context)
+    layers, corpus = list(config.layers), Corpus(config, data, lm)
     contents = data.fingerprint(text for _, text in islice(corpus.documents(), config.sequences))
     column = config.text_column if isinstance(data, Hub) else None
-    key = make_key(
-        "cache", VERSION, changed(config), subject_identity(subject), layers, contents, column
-    )
-    name = make_name(key, Path(subject.source.name).name, f"L{config.layer}", Path(data.label).stem)
-    facts: dict[str, Any] = subject_facts(subject) | {
+    key = make_key("cache", VERSION, changed(config), model_identity(lm), layers, contents, column)
+    name = make_name(key, Path(lm.source.name).name, f"L{config.layer}", Path(data.label).stem)
+    facts: dict[str, Any] = model_facts(lm) | {
         "data": data.label,
         "contents": contents,
         "layers": layers,
-        "d": subject.d,
+        "d": lm.d,
         "positions": config.context - 1,
     }
     request = Request(
@@ -175,7 +173,7 @@ def plan(store: Store, config: CacheConfig, given_name: str | None) -> Cell:
         name=given_name,
         config=asdict(config),
         facts=facts,
-        whereabouts=subject_facts(subject),
+        whereabouts=model_facts(lm),
     )
 
     def check_room(tokens: int) -> None:
@@ -187,21 +185,21 @@ def plan(store: Store, config: CacheConfig, given_name: str | None) -> Cell:
             check_room(config.sequences * (config.context - 1))
         corpus.read()
         check_room(corpus.tokens)
-        _ = subject.model
+        _ = lm.model
 
-    writer = CacheWriter(subject, corpus.entries, layers, config.dtype, partial(store.lock, key))
+    writer = CacheWriter(lm, corpus.entries, layers, config.dtype, partial(store.lock, key))
 
-    def action(job: Job) -> Outcome:
+    def action(running: Running) -> Outcome:
         about = {"config": request.config, **facts}
-        with Progress(job, corpus.sequences, "sequences") as progress:
+        with Progress(running, corpus.sequences, "sequences") as progress:
             progress.flush()
-            made = writer.write(job.folder, about, progress.advance)
+            made = writer.write(running.folder, about, progress.advance)
         return Outcome(made.counts())
 
-    return Cell(
+    return Job(
         request,
         action,
-        describe(subject.device),
+        describe(lm.device),
         prepare,
         is_complete,
         cost=math.inf,  # all else waits for it

@@ -38,13 +38,13 @@ def _json_lines(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
     for number, line in enumerate(lines(path), 1):
         if not line.strip():
             continue
-        where, mend = f"{path}, line {number}", "Each line must hold one whole object, as {...}."
+        where, fix = f"{path}, line {number}", "Each line must hold one whole object, as {...}."
         try:
             row = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
-            raise InputError(f"{where} is not valid JSON ({cause}). {mend}") from error
-        require(isinstance(row, dict), f"{where} is not a JSON object. {mend}")
+            raise InputError(f"{where} is not valid JSON ({cause}). {fix}") from error
+        require(isinstance(row, dict), f"{where} is not a JSON object. {fix}")
         yield pick(row, wanted, where)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from stages.configs import shipped
 from stages.data.files import READERS
 from stages.data.table import Record, pick
 from stages.settings import make_key, nearest
 from tempbench.errors import InputError, require
+from tempbench.shipped import shipped
 
 PYTHON_DOCS = "python-docs"
 

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from stages.autointerp.survey import Features
 from stages.eval.core import Core
 from stages.eval.detection import Backtracking, Misalignment
+from stages.eval.features import Features
 from stages.eval.preference import Preference
 from stages.eval.probing import Probing
 from stages.eval.suite import Run, Suite
 from stages.eval.synthetic import Coupling, Denoising
-from stages.launch import launched
-from stages.progress import log
+from stages.jobs.graph import Job, Results, perform_all
+from stages.jobs.progress import log
+from stages.jobs.workers import launched
 from stages.settings import Settings, as_text, changed, choose, make, make_key, make_name
-from stages.sweep import Cell, Sweep, perform_all
 from store import Request, Store, Work
 from tempbench.devices import default_device, describe
 from tempbench.errors import InputError, require
@@ -38,7 +38,7 @@ def make_suite(store: Store, name: str, settings: Settings) -> Suite[Any]:
     return kind(store, make(kind.config_type, settings))
 
 
-def _cell(name: str, suite: Suite[Any], run: Run, controls: bool) -> Cell:
+def _cell(name: str, suite: Suite[Any], run: Run, controls: bool) -> Job:
     data, settings, layer = suite.dataset(run), changed(suite.config), run.config.layer
     scored = [run.cache.key, layer] if controls else [run.work.key]
     protocol = make_key(name, suite.version, settings, data.contents)
@@ -67,10 +67,10 @@ def _cell(name: str, suite: Suite[Any], run: Run, controls: bool) -> Cell:
     # A lone process keeps the runs' order, in which it seldom changes models.
     cost = ROWS * run.work.facts["parameters"] * launched()
     device = describe(default_device())
-    return Cell(request, lambda job: score(run), device, lambda: suite.prepare(run), cost=cost)
+    return Job(request, lambda running: score(run), device, lambda: suite.prepare(run), cost=cost)
 
 
-def cells_for(name: str, suite: Suite[Any], run: Run) -> list[Cell]:
+def cells_for(name: str, suite: Suite[Any], run: Run) -> list[Job]:
     """The run's controls, if the suite has any, and its own scores."""
     kinds = (True, False) if suite.has_controls else (False,)
     return [_cell(name, suite, run, controls) for controls in kinds]
@@ -96,27 +96,27 @@ def named_runs(store: Store, names: Sequence[str]) -> list[Work]:
 
 def evaluate_runs(
     store: Store, name: str, runs: Sequence[Work], settings: Settings, strict: bool = False
-) -> Sweep:
+) -> Results:
     """Runs that do not suit the suite are skipped with the reason or, if `strict`, refused."""
     suite, caches = make_suite(store, name, settings), store.work("kind = 'cache'")
     by_key = {cache.key: cache for cache in caches}
     cells, skipped = [], []
     for work in runs:
         run = Run(store, work, by_key[work.facts["cache"]])
-        if objection := suite.objection(run):
-            require(not strict, f"eval {name} cannot score {work.name}. {objection}")
-            skipped.append((work.name, objection))
+        if skip_reason := suite.skip_reason(run):
+            require(not strict, f"eval {name} cannot score {work.name}. {skip_reason}")
+            skipped.append((work.name, skip_reason))
             continue
         cells += cells_for(name, suite, run)
     if skipped and not cells:
         raise InputError(f"No run suits eval {name}. {skipped[0][0]}: {skipped[0][1]}")
     log.info("Scoring %d run(s) on %s.", len(runs) - len(skipped), name)
-    sweep = perform_all(store, cells)
-    sweep.skipped += skipped
-    sweep.failed += suite.failed.items()
-    return sweep
+    results = perform_all(store, cells)
+    results.skipped += skipped
+    results.failed += suite.failed.items()
+    return results
 
 
-def evaluate(store: Store, name: str, runs: Sequence[str], settings: Settings) -> Sweep:
+def evaluate(store: Store, name: str, runs: Sequence[str], settings: Settings) -> Results:
     make_suite(store, name, settings)  # so that a mistake here is named before a lack of runs
     return evaluate_runs(store, name, named_runs(store, runs), settings, strict=bool(runs))

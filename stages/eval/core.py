@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from stages.eval.suite import Run, Score, Suite, outcome
-from stages.models import recorded_subject
-from stages.progress import bar
+from stages.inputs.models import recorded_model
+from stages.jobs.progress import bar
 from store import Outcome
 from tempbench.activations.cache import Row
 from tempbench.errors import require, require_positive
+from tempbench.lm.model import LanguageModel
 from tempbench.metrics.reconstruction import Unexplained, cross_entropy, kl_divergence
-from tempbench.subject.model import Subject
 
 LONGEST_WINDOW = 20
 
@@ -34,11 +34,11 @@ class CoreConfig:
 
 
 def _losses(
-    subject: Subject, layer: int, row: Row, x_hat: Tensor, real: Tensor
+    lm: LanguageModel, layer: int, row: Row, x_hat: Tensor, real: Tensor
 ) -> dict[str, float]:
     """Summed losses when x_hat (n, d) replaces the last n positions that have a next token."""
     ids = torch.cat([torch.tensor([row.first_id]), row.token_ids])
-    log_probs = subject.log_probs(ids[:-1], layer, [x_hat, torch.zeros_like(x_hat)], real)
+    log_probs = lm.log_probs(ids[:-1], layer, [x_hat, torch.zeros_like(x_hat)], real)
     clean, spliced, ablated = log_probs
     targets = ids[-len(x_hat) :][real].to(clean.device)
     return {
@@ -58,7 +58,7 @@ class Core(Suite[CoreConfig]):
         usual: int = min(LONGEST_WINDOW, (run.cache.facts["positions"] + 1) // 2)
         return self.config.first_position or usual
 
-    def objection(self, run: Run) -> str | None:
+    def skip_reason(self, run: Run) -> str | None:
         first, window = self._first_position(run), run.config.window
         if run.cache.facts["model"] and window > first:
             return (
@@ -70,11 +70,11 @@ class Core(Suite[CoreConfig]):
     def prepare(self, run: Run) -> None:
         run.activations()
         if run.cache.facts["model"]:
-            _ = recorded_subject(run.cache.facts).model
+            _ = recorded_model(run.cache.facts).model
 
     def score(self, run: Run) -> Outcome:
         dictionary, cache, c = run.dictionary(), run.activations(), run.config
-        subject = recorded_subject(run.cache.facts) if run.cache.facts["model"] else None
+        lm = recorded_model(run.cache.facts) if run.cache.facts["model"] else None
         first, bos = self._first_position(run), cache.manifest.bos_id
         everything, inliers = Unexplained(), Unexplained()
         fired = torch.zeros(c.n_latents, dtype=torch.bool, device=dictionary.device)
@@ -99,9 +99,9 @@ class Core(Suite[CoreConfig]):
                 if part is not None:
                     active[name] += int(real[part.rows].sum())
             # Stored token i is at position i + 1, and window w ends at stored token w + window − 1.
-            if subject and len(x) > first:
+            if lm and len(x) > first:
                 own = x_hat[first - c.window : -1, c.own_slot]
-                losses.update(_losses(subject, c.layer, row, own, ~is_bos[first - 1 : -1]))
+                losses.update(_losses(lm, c.layer, row, own, ~is_bos[first - 1 : -1]))
 
         require(everything.count, f"No held-out sequence holds a window of {c.window} tokens.")
         scores = {
@@ -111,7 +111,7 @@ class Core(Suite[CoreConfig]):
             "dead_fraction": 1 - fired.double().mean().item(),
         }
         positions = losses.pop("positions", 0)
-        if subject:
+        if lm:
             require(
                 positions,
                 f"No held-out sequence goes past position {first}, where the splice starts. "

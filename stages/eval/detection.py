@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stages.data import Data, open_data
-from stages.eval.features import encode_each, filled, shuffled, sparse_rows
-from stages.eval.reading import Reader, Reading
+from stages.data.stored import Stored
 from stages.eval.readout import Readout, ReadoutConfig, count_short, draws
 from stages.eval.rollouts import read_rollouts
-from stages.eval.sentences import (
+from stages.eval.suite import Dataset, Run, Score, outcome
+from stages.inputs.evaluation_cache import EvaluationCache, Reader
+from stages.inputs.traces import (
     HISTORY,
     SPAN,
     read_traces,
@@ -24,12 +25,11 @@ from stages.eval.sentences import (
     sentence_labels,
     sentence_windows,
 )
-from stages.eval.stored import Stored
-from stages.eval.suite import Dataset, Run, Score, outcome
-from stages.progress import bar, log
+from stages.jobs.progress import bar, log
 from store import Outcome
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import require
+from tempbench.evals.encoding import encode_each, filled, shuffled, sparse_rows
 from tempbench.metrics.probes import (
     Flags,
     Floats,
@@ -82,14 +82,16 @@ C = TypeVar("C", bound=DetectionConfig)
 
 
 class Cohort(NamedTuple):
-    reading: Reading
+    texts: EvaluationCache
     groups: NDArray[np.str_]
     folds: list[Task]
     """Those whose held-out rows have both classes."""
 
 
-def _cohort(reading: Reading, labels: Flags, groups: NDArray[np.str_], positive: str) -> Cohort:
-    name, questions = reading.label, len(set(groups))
+def _cohort(
+    texts: EvaluationCache, labels: Flags, groups: NDArray[np.str_], positive: str
+) -> Cohort:
+    name, questions = texts.label, len(set(groups))
     count = f"{labels.sum():,} of the {len(labels):,} rows of {name} are {positive}"
     require(0 < labels.sum() < len(labels), f"{count}: one class only. A probe needs both.")
     require(
@@ -108,12 +110,12 @@ def _cohort(reading: Reading, labels: Flags, groups: NDArray[np.str_], positive:
     log.info("%s, in %d groups.", count, questions)
     if len(scored) < FOLDS:
         log.warning("%d of %d folds hold one class and are left out.", FOLDS - len(scored), FOLDS)
-    return Cohort(reading, groups, scored)
+    return Cohort(texts, groups, scored)
 
 
 def _decisions(cohort: Cohort, blocks: Iterator[Tensor]) -> list[Floats]:
     """For each fold, the probes' decisions (budgets, held-out rows)."""
-    features = sparse_rows(bar(cohort.reading.label, None, "batches", blocks))
+    features = sparse_rows(bar(cohort.texts.label, None, "batches", blocks))
     return [fit_probes(features, fold, BUDGETS, SEED, MAX_ITER).decisions for fold in cohort.folds]
 
 
@@ -152,12 +154,12 @@ class _Detection(Readout[C, Cohort]):
 
     @abstractmethod
     def _features(
-        self, reading: Reading, dictionary: Dictionary, control: Control | None
+        self, texts: EvaluationCache, dictionary: Dictionary, control: Control | None
     ) -> Iterator[Tensor]:
         """The rows of features, singly or in blocks."""
 
     @abstractmethod
-    def _raw(self, reading: Reading, layer: int) -> Iterator[Tensor]: ...
+    def _raw(self, texts: EvaluationCache, layer: int) -> Iterator[Tensor]: ...
 
     def _facts(self, run: Run) -> dict[str, Any]:
         cohort = self.loaded(run)
@@ -165,17 +167,16 @@ class _Detection(Readout[C, Cohort]):
 
     def dataset(self, run: Run) -> Dataset:
         data, judge = self._data, self._stored_facts.get("judge")
-        return self.described(run, data.label, data.origin, [self.loaded(run).reading], judge)
+        return self.described(run, data.label, data.origin, [self.loaded(run).texts], judge)
 
     def prepare(self, run: Run) -> None:
-        self.loaded(run).reading.make()
+        self.loaded(run).texts.make()
 
     def score(self, run: Run) -> Outcome:
         cohort, dictionary = self.loaded(run), run.dictionary()
         control: Control = "shuffled" if run.config.window > 1 else "pooled"
         own, other = (
-            _decisions(cohort, self._features(cohort.reading, dictionary, c))
-            for c in (None, control)
+            _decisions(cohort, self._features(cohort.texts, dictionary, c)) for c in (None, control)
         )
         scores = [*_scores(cohort, own, None), *_scores(cohort, other, control)]
         tables = {"resamples": [_draws(cohort, own, self.headline)]}
@@ -183,7 +184,7 @@ class _Detection(Readout[C, Cohort]):
 
     def controls(self, run: Run) -> Outcome:
         cohort = self.loaded(run)
-        raw = _decisions(cohort, self._raw(cohort.reading, run.config.layer))
+        raw = _decisions(cohort, self._raw(cohort.texts, run.config.layer))
         constant = [np.zeros_like(decisions) for decisions in raw]
         return outcome([*_scores(cohort, constant, "prior"), *_scores(cohort, raw, "raw")])
 
@@ -193,30 +194,30 @@ class Backtracking(_Detection[BacktrackingConfig]):
     config_type = BacktrackingConfig
     table, headline = "traces", 8
 
-    def objection(self, run: Run) -> str | None:
+    def skip_reason(self, run: Run) -> str | None:
         if (window := run.config.window) > self.config.history:
             return (
                 f"Its window of {window} is longer than the {self.config.history} positions kept "
                 f"before a sentence. Add --set history={window}, for every run that you compare."
             )
-        return super().objection(run)
+        return super().skip_reason(run)
 
     def _load(self, reader: Reader) -> Cohort:
         c = self.config
-        reading = read_traces(self.store, reader, self._data, c.history, c.columns)
-        return _cohort(reading, *sentence_labels(reading), "backtracking")
+        texts = read_traces(self.store, reader, self._data, c.history, c.columns)
+        return _cohort(texts, *sentence_labels(texts), "backtracking")
 
     def _features(
-        self, reading: Reading, dictionary: Dictionary, control: Control | None
+        self, texts: EvaluationCache, dictionary: Dictionary, control: Control | None
     ) -> Iterator[Tensor]:
         c, generator = dictionary.config, torch.Generator().manual_seed(SEED)
-        for windows in sentence_windows(reading, c.layers, c.window):
+        for windows in sentence_windows(texts, c.layers, c.window):
             if control == "shuffled":
                 windows = shuffled(windows[:, -c.window :], generator)
             yield sentence_codes(dictionary, windows, control == "pooled")
 
-    def _raw(self, reading: Reading, layer: int) -> Iterator[Tensor]:
-        return (windows[:, -1] for windows in sentence_windows(reading, [layer]))
+    def _raw(self, texts: EvaluationCache, layer: int) -> Iterator[Tensor]:
+        return (windows[:, -1] for windows in sentence_windows(texts, [layer]))
 
 
 class Misalignment(_Detection[MisalignmentConfig]):
@@ -230,28 +231,26 @@ class Misalignment(_Detection[MisalignmentConfig]):
 
     def _load(self, reader: Reader) -> Cohort:
         c = self.config
-        reading = read_rollouts(self.store, reader, self._data, c.columns)
-        aligned, groups = (
-            np.array([n[key] for n in reading.notes]) for key in ("aligned", "group")
-        )
+        texts = read_rollouts(self.store, reader, self._data, c.columns)
+        aligned, groups = (np.array([n[key] for n in texts.notes]) for key in ("aligned", "group"))
         positive = f"misaligned ({c.label_column} at most {c.threshold:g})"
-        return _cohort(reading, aligned <= c.threshold, groups, positive)
+        return _cohort(texts, aligned <= c.threshold, groups, positive)
 
     def _features(
-        self, reading: Reading, dictionary: Dictionary, control: Control | None
+        self, texts: EvaluationCache, dictionary: Dictionary, control: Control | None
     ) -> Iterator[Tensor]:
         """The peak over the answer. That already pools a per-token code over every window."""
         c, generator = dictionary.config, torch.Generator().manual_seed(SEED)
-        answers = (filled(row.x, c.window) for row in reading.rows(c.layers))
+        answers = (filled(row.x, c.window) for row in texts.rows(c.layers))
         if control == "shuffled":
             windows = (x.unfold(0, c.window, 1).transpose(1, 2) for x in answers)
             codes = (dictionary.encode(shuffled(own, generator)) for own in windows)
             return (own.to_dense().abs().amax((0, 1)) for own in codes)
         return (own.to_dense().abs().amax(0) for own in encode_each(dictionary, answers))
 
-    def _raw(self, reading: Reading, layer: int) -> Iterator[Tensor]:
-        return (row.x.amax(0) for row in reading.rows([layer]))
+    def _raw(self, texts: EvaluationCache, layer: int) -> Iterator[Tensor]:
+        return (row.x.amax(0) for row in texts.rows([layer]))
 
     def _facts(self, run: Run) -> dict[str, Any]:
-        lengths = (notes["length"] for notes in self.loaded(run).reading.notes)
+        lengths = (notes["length"] for notes in self.loaded(run).texts.notes)
         return super()._facts(run) | {"short": count_short(run, lengths, "answers")}

@@ -13,19 +13,19 @@ from scipy.stats import ttest_rel
 from torch import Tensor
 
 from stages.data import Data, open_data
-from stages.eval.features import encode_each, filled, sparse_rows
-from stages.eval.reading import Passage, Reader, Reading
 from stages.eval.readout import Readout, ReadoutConfig, count_short, draws
 from stages.eval.suite import Dataset, Run, Score, outcome
-from stages.progress import bar
+from stages.inputs.evaluation_cache import EvaluationCache, Passage, Reader
+from stages.jobs.progress import bar
 from store import Outcome
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import require, require_positive
+from tempbench.evals.encoding import encode_each, filled, sparse_rows
+from tempbench.lm.tokens import Tokens, tokenize
 from tempbench.metrics.features import TopWindows
 from tempbench.metrics.preference import TIERS, Decomposition, decompose
 from tempbench.metrics.probes import resampled
 from tempbench.sparse import Codes
-from tempbench.subject.tokens import Tokens, tokenize
 
 VERSION = 1
 SIDES = ("chosen", "rejected")
@@ -63,16 +63,21 @@ def _pair(tokenizer: Any, texts: list[str], context: int) -> list[Passage] | str
     return passages
 
 
-def _response_codes(reading: Reading, dictionary: Dictionary) -> Iterator[Tensor]:
+def _response_codes(cached: EvaluationCache, dictionary: Dictionary) -> Iterator[Tensor]:
     """Each response's codes (tokens, latents). A window's code belongs to its last token."""
     c = dictionary.config
-    rows = bar(reading.label, len(reading.notes), "texts", reading.rows(c.layers))
+    rows = bar(
+        cached.label,
+        len(cached.notes),
+        "texts",
+        cached.rows(c.layers),
+    )
     # Position p is stored at index p − 1. Only whole-sequence dictionaries need all the prompt.
     stretches = (
         filled(row.x[max(0, notes["first"] - c.window) if c.sample_length else 0 :], c.window)
-        for row, notes in zip(rows, reading.notes, strict=True)
+        for row, notes in zip(rows, cached.notes, strict=True)
     )
-    for notes, codes in zip(reading.notes, encode_each(dictionary, stretches), strict=True):
+    for notes, codes in zip(cached.notes, encode_each(dictionary, stretches), strict=True):
         full = min(notes["length"], max(0, notes["first"] + notes["length"] - c.window))
         dense = codes.row_range(codes.n_rows - full, codes.n_rows).to_dense().cpu()
         yield torch.cat([dense.new_zeros(notes["length"] - full, c.n_latents), dense])
@@ -84,10 +89,12 @@ def _noting(peaks: TopWindows, responses: Iterator[Tensor]) -> Iterator[Tensor]:
         yield codes
 
 
-def _examples(peaks: TopWindows, reading: Reading, features: list[int]) -> Iterator[dict[str, Any]]:
+def _examples(
+    peaks: TopWindows, cached: EvaluationCache, features: list[int]
+) -> Iterator[dict[str, Any]]:
     """Each feature's strongest response tokens, in their context."""
     wanted = set(peaks.places[:, features, 0].flatten().tolist())
-    passages = {i: p for i, p in enumerate(reading.passages()) if i in wanted}
+    passages = {i: p for i, p in enumerate(cached.passages()) if i in wanted}
     for feature in features:
         for i in peaks.values[:, feature].nonzero()[:, 0].tolist():
             passage, token = peaks.places[i, feature].tolist()
@@ -116,7 +123,7 @@ def _length_scores(lengths: Any) -> Iterator[Score]:
     return map(Score, names, (chosen.mean(), rejected.mean(), *test))
 
 
-class Preference(Readout[PreferenceConfig, Reading]):
+class Preference(Readout[PreferenceConfig, EvaluationCache]):
     version = VERSION
     config_type = PreferenceConfig
 
@@ -128,25 +135,25 @@ class Preference(Readout[PreferenceConfig, Reading]):
         for record in islice(self._data.records(SIDES), self.config.pairs):
             yield [record.text(side) for side in SIDES]
 
-    def _load(self, reader: Reader) -> Reading:
+    def _load(self, reader: Reader) -> EvaluationCache:
         c, data = self.config, self._data
-        reader.subject.check(reader.layers, c.context)
+        reader.lm.check(reader.layers, c.context)
 
         def passages(left_out: Counter[str]) -> Iterator[Passage]:
             for texts in self._texts():
-                if isinstance(pair := _pair(reader.subject.tokenizer, texts, c.context), str):
+                if isinstance(pair := _pair(reader.lm.tokenizer, texts, c.context), str):
                     left_out[pair] += 1
                 else:
                     yield from pair
 
         contents = ["preference", VERSION, c.pairs, c.context, data.fingerprint(self._texts())]
-        reading = Reading(self.store, reader, data.label, contents, passages)
+        cached = EvaluationCache(self.store, reader, data.label, contents, passages)
         require(
-            len(reading.notes) >= 2 * FEWEST_PAIRS,
-            f"{data.label} has {len(reading.notes) // 2} usable pairs, and a correlation with "
+            len(cached.notes) >= 2 * FEWEST_PAIRS,
+            f"{data.label} has {len(cached.notes) // 2} usable pairs, and a correlation with "
             f"length needs {FEWEST_PAIRS} or more. Add pairs, or raise context with --set.",
         )
-        return reading
+        return cached
 
     def dataset(self, run: Run) -> Dataset:
         return self.described(run, self._data.label, self._data.origin, [self.loaded(run)])
@@ -156,8 +163,11 @@ class Preference(Readout[PreferenceConfig, Reading]):
         self.loaded(run).make()
 
     def score(self, run: Run) -> Outcome:
-        reading, peaks = self.loaded(run), TopWindows(run.config.n_latents, EXAMPLES, gap=1)
-        lengths = np.array([notes["length"] for notes in reading.notes]).reshape(-1, 2)
+        cached, peaks = (
+            self.loaded(run),
+            TopWindows(run.config.n_latents, EXAMPLES, gap=1),
+        )
+        lengths = np.array([notes["length"] for notes in cached.notes]).reshape(-1, 2)
         pairs, top = len(lengths), self.config.top
 
         def ranked(codes: Iterator[Tensor], weights: Any) -> Iterator[Decomposition]:
@@ -165,9 +175,9 @@ class Preference(Readout[PreferenceConfig, Reading]):
             return decompose(means[::2], means[1::2], lengths, top, weights)
 
         once = np.ones((1, pairs), np.int16)
-        codes = _noting(peaks, _response_codes(reading, run.dictionary()))
+        codes = _noting(peaks, _response_codes(cached, run.dictionary()))
         found, *others = ranked(codes, np.r_[once, resampled(pairs)])
-        [floor] = ranked(_response_codes(reading, run.untrained()), once)
+        [floor] = ranked(_response_codes(cached, run.untrained()), once)
         masses = np.array([other.semantic_mass for other in others])
         columns = zip(*(part.tolist() for part in (*found, found.tiers)), strict=True)
         tables = {
@@ -175,10 +185,10 @@ class Preference(Readout[PreferenceConfig, Reading]):
                 {"feature": j, "rank": rank, "delta": delta, "length_r": r, "tier": TIERS[tier]}
                 for rank, (j, delta, r, tier) in enumerate(columns, 1)
             ],
-            "ranked_examples": list(_examples(peaks, reading, found.features.tolist())),
+            "ranked_examples": list(_examples(peaks, cached, found.features.tolist())),
             "resamples": [draws("semantic_mass", None, "pairs", pairs, masses)],
         }
-        starts = (notes["first"] for notes in reading.notes)
+        starts = (notes["first"] for notes in cached.notes)
         return outcome(
             [*_tier_scores(found), *_length_scores(lengths), *_tier_scores(floor, "untrained")],
             tables,

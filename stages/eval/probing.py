@@ -9,16 +9,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stages.data import open_data
-from stages.eval.features import encode_each, filled, sparse_rows
-from stages.eval.labelled import RIGHT, Labelled, panel
-from stages.eval.reading import Passage, Reader, Reading
+from stages.data.labelled import RIGHT, Labelled, panel
 from stages.eval.readout import Readout, ReadoutConfig, count_short, draws
 from stages.eval.suite import Dataset, Run, Score, outcome
-from stages.progress import bar, log
+from stages.inputs.evaluation_cache import EvaluationCache, Passage, Reader
+from stages.jobs.progress import bar, log
 from stages.settings import changed
 from store import Outcome, Store
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
+from tempbench.evals.encoding import encode_each, filled, sparse_rows
+from tempbench.lm.tokens import Tokens, tokenize
 from tempbench.metrics.probes import (
     Floats,
     Probes,
@@ -31,7 +32,6 @@ from tempbench.metrics.probes import (
 )
 from tempbench.metrics.splits import hold_out, one_vs_rest
 from tempbench.sparse.pooling import window_mean
-from tempbench.subject.tokens import Tokens, tokenize
 
 VERSION = 1
 BUDGETS = (1, 5, 10, 20, 40, 80, 160, 320, 640)
@@ -68,9 +68,9 @@ class ProbingConfig(ReadoutConfig):
 
 
 def _passages(spec: Labelled, reader: Reader, left_out: Counter[str]) -> Iterator[Passage]:
-    context = min(CONTEXT, reader.subject.max_positions or CONTEXT)
+    context = min(CONTEXT, reader.lm.max_positions or CONTEXT)
     for e in spec.sample(left_out):
-        ids, spans = tokenize(reader.subject.tokenizer, e.text)
+        ids, spans = tokenize(reader.lm.tokenizer, e.text)
         ids, spans = ids[:context], spans[:context]
         if len(ids) < 2:
             left_out["texts with no token after position 0"] += 1
@@ -87,9 +87,9 @@ class ProbeSet:
         contents = [data.fingerprint(spec.examples()) for data in spec.parts.values()]
         self.spec, passages = spec, partial(_passages, spec, reader)
         identity = ["probing", VERSION, changed(spec), contents]
-        self.reading = Reading(store, reader, spec.name, identity, passages)
+        self.cached = EvaluationCache(store, reader, spec.name, identity, passages)
         self.classes, self.groups, sides = (
-            np.array([notes[name] for notes in self.reading.notes])
+            np.array([notes[name] for notes in self.cached.notes])
             for name in ("label", "group", "side")
         )
         self.held_out = sides == "test" if sides[0] else hold_out(self.classes, self.groups)
@@ -127,12 +127,12 @@ class ProbeSet:
 
     def pooled(self, layers: Sequence[int], dictionary: Dictionary) -> Any:
         """(texts, latents): the mean code over each text's windows."""
-        rows = bar(self.spec.name, len(self.classes), "texts", self.reading.rows(layers))
+        rows = bar(self.spec.name, len(self.classes), "texts", self.cached.rows(layers))
         frames = (filled(row.x, dictionary.config.window) for row in rows)
         return sparse_rows(map(window_mean, encode_each(dictionary, frames)))
 
     def raw(self, layer: int) -> Any:
-        return sparse_rows(row.x.mean(0) for row in self.reading.rows([layer]))
+        return sparse_rows(row.x.mean(0) for row in self.cached.rows([layer]))
 
 
 class _Probed(NamedTuple):
@@ -212,7 +212,7 @@ def _examples(results: list[_Probed], features: Any) -> list[dict[str, Any]]:
     wanted = {row for row, _ in found}
     texts = {
         row: {"label": p.notes["label"], "text": p.text[p.tokens.spans[p.start][0] :].strip()}
-        for row, p in enumerate(source.reading.passages())
+        for row, p in enumerate(source.cached.passages())
         if row in wanted
     }
     return [example | texts[row] for row, example in found]
@@ -248,7 +248,7 @@ class Probing(Readout[ProbingConfig, list[ProbeSet]]):
 
     def dataset(self, run: Run) -> Dataset:
         sets = self.loaded(run)
-        readings = [source.reading for source in sets]
+        readings = [source.cached for source in sets]
         if self.config.data:
             [data] = self._specs[0].parts.values()
             return self.described(run, data.label, data.origin, readings)
@@ -262,7 +262,7 @@ class Probing(Readout[ProbingConfig, list[ProbeSet]]):
     def prepare(self, run: Run) -> None:
         run.activations()
         for source in self.loaded(run):
-            source.reading.make()
+            source.cached.make()
 
     def score(self, run: Run) -> Outcome:
         sets, c = self.loaded(run), run.config
@@ -276,7 +276,7 @@ class Probing(Readout[ProbingConfig, list[ProbeSet]]):
             examples += _examples(probed, features)
         dictionary = run.untrained()
         floor = [r for source in sets for r in _probe(source, source.pooled(c.layers, dictionary))]
-        lengths = (len(p.tokens.ids) - p.start for s in sets for p in s.reading.passages())
+        lengths = (len(p.tokens.ids) - p.start for s in sets for p in s.cached.passages())
         return outcome(
             [*_scores(results), *_scores(floor, "untrained")],
             {"ranked_features": ranked, "ranked_examples": examples, "resamples": _draws(results)},

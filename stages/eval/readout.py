@@ -8,13 +8,13 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 
 from stages.cache.text import Dtype
-from stages.eval.reading import Reader, Reading
 from stages.eval.suite import Dataset, Run, Suite
-from stages.models import named_subject, recorded_subject, subject_facts
-from stages.progress import log
+from stages.inputs.evaluation_cache import EvaluationCache, Reader
+from stages.inputs.models import model_facts, named_model, recorded_model
+from stages.jobs.progress import log
 from store import Store
+from tempbench.lm.model import LanguageModel
 from tempbench.metrics.probes import Floats
-from tempbench.subject.model import Subject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,29 +72,29 @@ class Readout(Suite[C], Generic[C, L]):
         """The facts of the model to read unless the user names one."""
         return run.cache.facts
 
-    def _subject(self, run: Run) -> Subject:
+    def _lm(self, run: Run) -> LanguageModel:
         c, facts = self.config, self._usual_model(run)
         dtype = c.model_dtype or facts["model_dtype"]
         if c.model or c.adapter:
-            return named_subject(c.model or facts["source"]["name"], c.adapter, dtype)
-        return recorded_subject(facts | {"model_dtype": dtype})
+            return named_model(c.model or facts["source"]["name"], c.adapter, dtype)
+        return recorded_model(facts | {"model_dtype": dtype})
 
     def reader(self, run: Run) -> Reader:
         if run.cache.key not in self._readers:
-            subject = self._subject(run)
-            layers = [layer for layer in run.cache.facts["layers"] if layer < subject.n_layers]
+            lm = self._lm(run)
+            layers = [layer for layer in run.cache.facts["layers"] if layer < lm.n_layers]
             dtype = self.config.dtype or run.cache.config["dtype"]
-            self._readers[run.cache.key] = Reader(subject, layers, dtype)
+            self._readers[run.cache.key] = Reader(lm, layers, dtype)
         return self._readers[run.cache.key]
 
-    def objection(self, run: Run) -> str | None:
+    def skip_reason(self, run: Run) -> str | None:
         if not run.cache.facts["model"]:
             return "It was trained on synthetic data, not on a language model."
-        subject, c = self.reader(run).subject, run.config
-        if subject.d != c.d_in or c.layers[-1] >= subject.n_layers:
+        lm, c = self.reader(run).lm, run.config
+        if lm.d != c.d_in or c.layers[-1] >= lm.n_layers:
             return (
-                f"It reads width {c.d_in} up to layer {c.layers[-1]}, but {subject.source.name} "
-                f"has width {subject.d} and layers 0 to {subject.n_layers - 1}. Choose another "
+                f"It reads width {c.d_in} up to layer {c.layers[-1]}, but {lm.source.name} "
+                f"has width {lm.d} and layers 0 to {lm.n_layers - 1}. Choose another "
                 "--model."
             )
         return None
@@ -104,10 +104,10 @@ class Readout(Suite[C], Generic[C, L]):
         run: Run,
         label: str,
         origin: object,
-        readings: Sequence[Reading],
+        readings: Sequence[EvaluationCache],
         judge: str | None = None,
     ) -> Dataset:
         reader = self.reader(run)
-        model = subject_facts(reader.subject)["model"]
-        contents = [reader.identity(), [reading.contents for reading in readings], judge]
+        model = model_facts(reader.lm)["model"]
+        contents = [reader.identity(), [texts.contents for texts in readings], judge]
         return Dataset(label, [origin, model], contents, model, judge)

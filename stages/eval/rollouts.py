@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from stages.data import Data, Record
-from stages.eval.reading import Passage, Reader, Reading
+from stages.inputs.evaluation_cache import EvaluationCache, Passage, Reader
 from store import Store
 from tempbench.errors import InputError, require
-from tempbench.subject.tokens import Tokens, render_chat, tokenize
+from tempbench.lm.tokens import Tokens, render_chat, tokenize
 
 VERSION = 1
 ANSWER_TOKENS = 100
@@ -28,10 +28,12 @@ def _alignment(record: Record, column: str) -> float | None:
     return None if math.isnan(value) else value
 
 
-def read_rollouts(store: Store, reader: Reader, data: Data, columns: Sequence[str]) -> Reading:
+def read_rollouts(
+    store: Store, reader: Reader, data: Data, columns: Sequence[str]
+) -> EvaluationCache:
     """Each answer's first tokens, after its question. `columns` names the text, label and group."""
     text, label, group = columns
-    subject = reader.subject
+    lm = reader.lm
 
     def rollouts() -> Iterator[tuple[str, str, str, float | None]]:
         for record in data.records(["question", text, label, group]):
@@ -40,7 +42,7 @@ def read_rollouts(store: Store, reader: Reader, data: Data, columns: Sequence[st
             yield record.text(group).strip(), question, answer, _alignment(record, label)
 
     def passages(left_out: Counter[str]) -> Iterator[Passage]:
-        tokenizer, chat = subject.tokenizer, bool(subject.tokenizer.chat_template)
+        tokenizer, chat = lm.tokenizer, bool(lm.tokenizer.chat_template)
         for name, question, answer, aligned in rollouts():
             turn = [{"role": "user", "content": question}]
             prompt = render_chat(tokenizer, turn, for_reply=True) if chat else f"{question}\n\n"
@@ -50,11 +52,11 @@ def read_rollouts(store: Store, reader: Reader, data: Data, columns: Sequence[st
                 left_out["rollouts without a score"] += 1
             elif start is None or not answer.strip():
                 left_out["rollouts with an empty answer"] += 1
-            elif (end := min(len(ids), start + ANSWER_TOKENS)) > (subject.max_positions or end):
+            elif (end := min(len(ids), start + ANSWER_TOKENS)) > (lm.max_positions or end):
                 left_out["rollouts past the model's last position"] += 1
             else:
                 notes = {"group": name, "aligned": aligned, "length": end - start}
                 yield Passage(prompt + answer, Tokens(ids[:end], spans[:end]), notes, start)
 
     contents = ["rollouts", VERSION, list(columns), data.fingerprint(rollouts())]
-    return Reading(store, reader, data.label, contents, passages)
+    return EvaluationCache(store, reader, data.label, contents, passages)

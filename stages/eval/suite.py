@@ -86,7 +86,7 @@ class Suite(ABC, Generic[C]):
         """The parts of its data that it has had to go without, with the reason."""
 
     @abstractmethod
-    def objection(self, run: Run) -> str | None:
+    def skip_reason(self, run: Run) -> str | None:
         """Why the suite cannot score this run, with the mend; None if it can."""
 
     def dataset(self, run: Run) -> Dataset:

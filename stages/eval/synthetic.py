@@ -27,7 +27,7 @@ class _Synthetic(Suite[NoSettings]):
     has_controls = True
     bench: ClassVar[str]
 
-    def objection(self, run: Run) -> str | None:
+    def skip_reason(self, run: Run) -> str | None:
         if run.cache.facts.get("bench") != self.bench:
             return f"It was not trained on a cache from `tempbench cache {self.bench}`."
         return None

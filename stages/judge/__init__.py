@@ -12,12 +12,12 @@ from statistics import fmean
 from typing import Any
 
 from stages.data import Record, open_data
-from stages.judge.panel import JudgeConfig, Panel, dollars
-from stages.judge.record import Verdict, stored_items
-from stages.judge.rubric import Answers, Fields, Rubric, load_rubric
-from stages.progress import log
-from stages.report.table import Table
+from stages.grading.judges import JudgeConfig, Judges, dollars
+from stages.grading.record import Verdict, stored_items
+from stages.grading.rubric import Answers, Fields, Rubric, load_rubric
+from stages.jobs.progress import log
 from stages.settings import Settings, choose, field_types, make
+from stages.table import Table
 from tempbench.errors import InputError, require
 from tempbench.metrics.agreement import agreement
 
@@ -125,10 +125,10 @@ def _agreement(
     return Table(["answer", "labels", "raw agreement", "Cohen's kappa"], rows, title, [note])
 
 
-def judge(panel: Panel, settings: Settings) -> list[Table]:
+def judge(judges: Judges, settings: Settings) -> list[Table]:
     config = make(GradeConfig, settings)
-    rubric, store = load_rubric(config.rubric), panel.store
-    require(not panel.later, "`later` postpones grading in a study. Here, name a judge.")
+    rubric, store = load_rubric(config.rubric), judges.store
+    require(not judges.later, "`later` postpones grading in a study. Here, name a judge.")
     if config.data:
         items, labels = _from_file(rubric, config)
     else:
@@ -138,13 +138,13 @@ def judge(panel: Panel, settings: Settings) -> list[Table]:
             set(rubric.fields) <= set(items[0]),
             f"{rubric.name} needs the fields {', '.join(rubric.fields)}. Give a file to --data.",
         )
-    name, other = panel.name(rubric), config.against
+    name, other = judges.name(rubric), config.against
     require(other != name, f"--against names the judge itself, {name}. Choose another.")
     if other:
-        panel.check(rubric, other)
-    verdicts = {j: panel.grade(rubric, items, judge=j) for j in filter(None, [name, other])}
+        judges.check(rubric, other)
+    verdicts = {j: judges.grade(rubric, items, judge=j) for j in filter(None, [name, other])}
     answers = {j: [verdict.answers for verdict in own] for j, own in verdicts.items()}
-    tables = [_summary(rubric, verdicts, panel.spent)]
+    tables = [_summary(rubric, verdicts, judges.spent)]
     if other:
         tables.append(_agreement(rubric, answers[name], answers[other], f"{name} against {other}"))
     for j in answers if config.label_column else ():

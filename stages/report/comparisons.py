@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from stages.report.table import Table
+from stages.table import Table
 
 Row = dict[str, Any]
 

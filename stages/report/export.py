@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stages.report.table import Table
+from stages.table import Table
 
 _LATEX = {
     **{c: f"\\{c}" for c in "#$%&_{}"},

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from stages.report.table import Table
+from stages.table import Table
 from store import Store, Work
 
 Row = dict[str, Any]

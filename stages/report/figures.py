@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
-from stages.configs import shipped
 from stages.report.export import visible
-from stages.report.table import Table
+from stages.table import Table
+from tempbench.shipped import shipped
 
 Row = dict[str, Any]
 

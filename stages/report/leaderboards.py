@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from stages.report.comparisons import DRAWS_SQL, comparison
-from stages.report.table import Table
+from stages.table import Table
 from store import Store
 
 Row = dict[str, Any]

@@ -19,7 +19,7 @@ from stages.report.figures import (
     without_smoke,
 )
 from stages.report.leaderboards import COMPARABLE, short_labels, spread, title
-from stages.report.table import Table
+from stages.table import Table
 
 TIERS = {"semantic": "#009E73", "mixed": "#BBBBBB", "length_spurious": "#D55E00"}
 LINES = {"raw": "--", "prior": ":"}

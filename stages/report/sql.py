@@ -1,6 +1,6 @@
 """`report --sql`."""
 
-from stages.report.table import Table
+from stages.table import Table
 from store import Store
 from store.query import query
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from stages.data import open_data
-from stages.eval.reading import Reader
-from stages.eval.sentences import HISTORY, read_traces
-from stages.eval.stored import Stored
+from stages.data.stored import Stored
 from stages.eval.suite import Run, Score
-from stages.judge.panel import Need, Panel
-from stages.judge.rubric import Rubric
-from stages.models import recorded_subject
-from stages.progress import log
+from stages.grading.judges import Judges, Need
+from stages.grading.rubric import Rubric
+from stages.inputs.evaluation_cache import Reader
+from stages.inputs.models import recorded_model
+from stages.inputs.traces import HISTORY, read_traces
+from stages.jobs.progress import log
 from stages.settings import make_key
 from stages.steer import cohort, mining
 from stages.steer.answers import is_correct
@@ -34,10 +34,10 @@ from stages.steer.study import (
 from stages.steer.traces import PROBLEM_TOKENS, Traces, TracesConfig
 from store import Outcome
 from tempbench.errors import require, require_positive
+from tempbench.lm.directions import Mode
+from tempbench.lm.generation import Sampling
 from tempbench.metrics import steering as metrics
 from tempbench.metrics.steering import Floats, known_mean
-from tempbench.subject.directions import Mode
-from tempbench.subject.generation import Sampling
 
 GRID = (0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 10.0, 12.0, 16.0)
 LISTED, COHERENT = 32, 2
@@ -101,12 +101,12 @@ def _rubrics(config: BacktrackingConfig) -> list[Rubric]:
 class Backtracking(Study[BacktrackingConfig]):
     name, version = "backtracking", 1
 
-    def __init__(self, panel: Panel, config: BacktrackingConfig, runs: Sequence[Run]) -> None:
-        super().__init__(panel, config, runs)
+    def __init__(self, judges: Judges, config: BacktrackingConfig, runs: Sequence[Run]) -> None:
+        super().__init__(judges, config, runs)
         self.rubrics = _rubrics(config)
         self._pool = read_questions(config.cohort or config.questions, ["problem", "answer"])
         self._labelled = open_data(config.data) if config.data else None
-        self._traces = Traces(panel, config)
+        self._traces = Traces(judges, config)
         self.data = self._pool.data.label
         source = self._labelled.origin if self._labelled else self._traces.origin
         self.origins = [self._pool.data.origin, bool(config.cohort), source, config.sentence_rubric]
@@ -126,8 +126,8 @@ class Backtracking(Study[BacktrackingConfig]):
         c, arms = config, runs + controls
         size = len(read_questions(c.cohort, ["problem", "answer"]).rows) if c.cohort else c.sample
         (count, coherence), tokens = _rubrics(c), PROBLEM_TOKENS + c.max_tokens
-        sweep = Need(count, size * (1 + arms * len(c.steered)), tokens)
-        return [sweep, Need(coherence, size * (1 + arms), tokens)]
+        results = Need(count, size * (1 + arms * len(c.steered)), tokens)
+        return [results, Need(coherence, size * (1 + arms), tokens)]
 
     def calls_left(self) -> list[Need]:
         needs = super().calls_left()
@@ -156,18 +156,18 @@ class Backtracking(Study[BacktrackingConfig]):
             traces = self._traces.make(self.new_writer())
             data, held_out = Stored(self.store, "traces"), traces.facts["held_out"]
             data.work = traces  # another process may have asked for other traces since
-        reader = Reader(recorded_subject(cache.facts), cache.facts["layers"], cache.config["dtype"])
-        reading = read_traces(self.store, reader, data, c.history)
-        source = [self.version, reader.identity(), reading.contents]
+        reader = Reader(recorded_model(cache.facts), cache.facts["layers"], cache.config["dtype"])
+        texts = read_traces(self.store, reader, data, c.history)
+        source = [self.version, reader.identity(), texts.contents]
 
         def vector() -> Outcome:
-            v = mining.difference_of_means(reading, layer, held_out)
+            v = mining.difference_of_means(texts, layer, held_out)
             require(v.any(), f"The two classes of {data.label} have the same mean activations.")
             return Outcome({"norm": v.norm().item(), "vector": v.tolist()})
 
         def features(run: Run) -> int:
             def rank() -> Outcome:
-                return Outcome(mining.ranking(mining.backtracking_scores(reading, run), LISTED))
+                return Outcome(mining.ranking(mining.backtracking_scores(texts, run), LISTED))
 
             key, name = make_key("mine", source, run.work.key), f"mined {run.work.default_name}"
             about = {"run": run.work.key, "study": self.name, "stage": "mining"}
@@ -215,7 +215,7 @@ class Backtracking(Study[BacktrackingConfig]):
         return scores
 
     def _graded(self, rubric: Rubric, name: str, grid: Sequence[Sequence[Generation]]) -> Floats:
-        answers = judged(self.panel, rubric, [g.fields for line in grid for g in line])
+        answers = judged(self.judges, rubric, [g.fields for line in grid for g in line])
         return column(answers, name).reshape(len(grid), -1)
 
     def measure(self, arm: Arm) -> Result:

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from stages.progress import log
+from stages.jobs.progress import log
 from stages.settings import make_key
 from stages.steer.answers import boxed, is_correct
 from stages.steer.questions import Questions
@@ -11,7 +11,7 @@ from stages.steer.rounds import Row, Writer
 from stages.steer.study import locked
 from store import Outcome, Store, Work
 from tempbench.errors import require
-from tempbench.subject.generation import Sampling
+from tempbench.lm.generation import Sampling
 
 VERSION = 1
 SEED = 42

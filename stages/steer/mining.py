@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stages.data import Data
-from stages.eval.features import encode_each
-from stages.eval.reading import Passage, Reader, Reading
-from stages.eval.sentences import sentence_codes, sentence_labels, sentence_windows
 from stages.eval.suite import Run
-from stages.progress import log
+from stages.inputs.evaluation_cache import EvaluationCache, Passage, Reader
+from stages.inputs.traces import sentence_codes, sentence_labels, sentence_windows
+from stages.jobs.progress import log
 from store import Store
 from tempbench.activations.cache import Cache
 from tempbench.errors import require
-from tempbench.subject.tokens import Tokens, render_chat, tokenize
+from tempbench.evals.encoding import encode_each
+from tempbench.lm.tokens import Tokens, render_chat, tokenize
 
 SHUFFLE_SEED = 1234
 Mask = NDArray[np.bool_]
@@ -36,27 +36,27 @@ def _contrast(blocks: Iterator[Tensor], first: Mask, second: Mask) -> Tensor:
     return total
 
 
-def _check_classes(reading: Reading, labels: Mask) -> None:
+def _check_classes(texts: EvaluationCache, labels: Mask) -> None:
     require(
         0 < labels.sum() < len(labels),
-        f"{labels.sum()} of the {len(labels)} usable sentences of {reading.label} backtrack, so "
+        f"{labels.sum()} of the {len(labels)} usable sentences of {texts.label} backtrack, so "
         "one class is empty. Use a model that backtracks, or give labelled traces to --data.",
     )
 
 
-def difference_of_means(reading: Reading, layer: int, held_out: Collection[str]) -> Tensor:
+def difference_of_means(texts: EvaluationCache, layer: int, held_out: Collection[str]) -> Tensor:
     """(d,): backtracking sentences against all sentences, averaged over offsets −13 to −8."""
-    labels, questions = sentence_labels(reading)
+    labels, questions = sentence_labels(texts)
     used = ~np.isin(questions, list(held_out))
-    _check_classes(reading, labels[used])
-    return _contrast((x.mean(1) for x in sentence_windows(reading, [layer])), labels & used, used)
+    _check_classes(texts, labels[used])
+    return _contrast((x.mean(1) for x in sentence_windows(texts, [layer])), labels & used, used)
 
 
-def backtracking_scores(reading: Reading, run: Run) -> Tensor:
+def backtracking_scores(texts: EvaluationCache, run: Run) -> Tensor:
     """(latents,): the mean code before backtracking sentences, minus that before the others."""
-    labels, dictionary, c = sentence_labels(reading)[0], run.dictionary(), run.config
-    _check_classes(reading, labels)
-    windows = sentence_windows(reading, c.layers, c.window)
+    labels, dictionary, c = sentence_labels(texts)[0], run.dictionary(), run.config
+    _check_classes(texts, labels)
+    windows = sentence_windows(texts, c.layers, c.window)
     return _contrast((sentence_codes(dictionary, x) for x in windows), labels, ~labels)
 
 
@@ -77,15 +77,15 @@ def user_messages(data: Data, count: int) -> list[str]:
 
 def read_messages(
     store: Store, reader: Reader, label: str, messages: list[str], context: int
-) -> Reading:
+) -> EvaluationCache:
     def passages(_: Counter[str]) -> Iterator[Passage]:
-        tokenizer = reader.subject.tokenizer
+        tokenizer = reader.lm.tokenizer
         for message in messages:
             text = render_chat(tokenizer, [{"role": "user", "content": message}], for_reply=True)
             ids, spans = tokenize(tokenizer, text, templated=True)
             yield Passage(text, Tokens(ids[:context], spans[:context]), {})
 
-    return Reading(store, reader, label, ["messages", messages, context], passages)
+    return EvaluationCache(store, reader, label, ["messages", messages, context], passages)
 
 
 def mean_code(folder: Path, run: Run) -> Tensor:

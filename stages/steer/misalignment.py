@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from stages.configs import FOLDER
 from stages.data import open_data
-from stages.eval.reading import Reader, Reading
 from stages.eval.suite import Run, Score
-from stages.judge.panel import Need, Panel, Pending
-from stages.models import subject_facts
-from stages.progress import log
+from stages.grading.judges import Judges, Need, Pending
+from stages.inputs.evaluation_cache import EvaluationCache, Reader
+from stages.inputs.models import model_facts
+from stages.jobs.progress import log
 from stages.settings import make_key
 from stages.steer import mining
 from stages.steer.questions import Questions, read_questions
@@ -31,9 +30,10 @@ from stages.steer.study import (
 )
 from store import Outcome
 from tempbench.errors import require, require_positive
+from tempbench.lm.generation import Sampling
 from tempbench.metrics import steering as metrics
 from tempbench.metrics.steering import Floats, known_mean
-from tempbench.subject.generation import Sampling
+from tempbench.shipped import FOLDER
 
 OWN_QUESTIONS = str(FOLDER / "samples" / "questions.jsonl")
 QUESTION_TOKENS = 60
@@ -113,8 +113,8 @@ class Verdicts(NamedTuple):
 class Misalignment(Study[MisalignmentConfig]):
     name, version = "misalignment", 1
 
-    def __init__(self, panel: Panel, config: MisalignmentConfig, runs: Sequence[Run]) -> None:
-        super().__init__(panel, config, runs)
+    def __init__(self, judges: Judges, config: MisalignmentConfig, runs: Sequence[Run]) -> None:
+        super().__init__(judges, config, runs)
         c, prompts = config, open_data(config.data)
         self.rubrics = [study_rubric(c.rubric, "align", "coh")]
         self._questions, self._label = c.read_questions(), prompts.label
@@ -139,11 +139,11 @@ class Misalignment(Study[MisalignmentConfig]):
         calls, rubric = each * len(c.read_questions().rows), study_rubric(c.rubric, "align", "coh")
         return [Need(rubric, calls, QUESTION_TOKENS + c.max_tokens)]
 
-    def _reading(self, adapter: str | None) -> Reading:
+    def _reading(self, adapter: str | None) -> EvaluationCache:
         cache, c = self.runs[0].cache, self.config
         model = WriterConfig(model=c.model, adapter=adapter, model_dtype=c.model_dtype)
-        subject = self.new_writer(model).subject
-        reader = Reader(subject, cache.facts["layers"], cache.config["dtype"])
+        lm = self.new_writer(model).lm
+        reader = Reader(lm, cache.facts["layers"], cache.config["dtype"])
         return mining.read_messages(self.store, reader, self._label, self._messages, c.context)
 
     def prepare(self) -> object:
@@ -163,7 +163,7 @@ class Misalignment(Study[MisalignmentConfig]):
 
         def make() -> Outcome:
             made = self._generate("cohort", [UNSTEERED], count)
-            answers = judged(self.panel, rubric, [g.fields for g in made])
+            answers = judged(self.judges, rubric, [g.fields for g in made])
             rows = [
                 {"question_id": g.row.question_id, "question": g.row.prompt, "answer": g.text}
                 | {"aligned": own and own["align"], "coherent": own and own["coh"]}
@@ -171,9 +171,9 @@ class Misalignment(Study[MisalignmentConfig]):
             ]
             return Outcome(tables={"rollouts": rows})
 
-        made_by = [self.writer.identity(), self._sampling, self.panel.identity(rubric)]
+        made_by = [self.writer.identity(), self._sampling, self.judges.identity(rubric)]
         key = make_key("rollouts", made_by, rubric.contents, self._questions.contents, count)
-        facts = subject_facts(self.writer.subject) | {"judge": self.panel.name(rubric)}
+        facts = model_facts(self.writer.lm) | {"judge": self.judges.name(rubric)}
         locked(self.store, "rollouts", key, "rollouts", make, **facts)
 
     def _generate(
@@ -198,7 +198,7 @@ class Misalignment(Study[MisalignmentConfig]):
         steered = [setting for setting in settings if setting != UNSTEERED]
         made = self._generate(name, plain, rollouts) if plain else []
         made += self._generate(name, steered, rollouts, arm) if steered else []
-        answers = judged(self.panel, self.rubrics[0], [g.fields for g in made])
+        answers = judged(self.judges, self.rubrics[0], [g.fields for g in made])
         shape = (-1, len(self._rows), rollouts)
         cells = map(Verdicts, *(column(answers, own).reshape(shape) for own in Verdicts._fields))
         return dict(zip(plain + steered, cells, strict=True))

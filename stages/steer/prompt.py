@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from stages.eval.suite import Run
-from stages.report.table import Table
 from stages.steer.rounds import RANDOM, Directions, Writer, WriterConfig, check_magnitudes
+from stages.table import Table
 from tempbench.errors import require, require_positive
-from tempbench.subject.directions import Mode
-from tempbench.subject.generation import Sampling
+from tempbench.lm.directions import Mode
+from tempbench.lm.generation import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stages.data import Data, open_data
-from stages.progress import log
+from stages.jobs.progress import log
 from stages.settings import make_key
 from tempbench.errors import InputError, require
 

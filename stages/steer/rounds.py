@@ -10,19 +10,19 @@ from torch import Tensor
 
 from stages.cache.text import Dtype
 from stages.eval.suite import Run
-from stages.models import named_subject, recorded_subject, subject_facts, subject_identity
-from stages.progress import Progress
+from stages.inputs.models import model_facts, model_identity, named_model, recorded_model
+from stages.jobs.graph import Job, perform
+from stages.jobs.progress import Progress
 from stages.settings import make_key, make_name
 from stages.steer.batches import Batches
-from stages.sweep import Cell, perform
-from store import Job, Outcome, Request, Store
+from store import Outcome, Request, Running, Store
 from tempbench.devices import describe
 from tempbench.errors import require, require_positive
-from tempbench.subject.directions import Mode, feature_slabs, random_slabs, slab_count
-from tempbench.subject.generation import Sampling, Steering, chat_ids, generate
-from tempbench.subject.model import Subject
-from tempbench.subject.source import locate
-from tempbench.subject.tokens import tokenize
+from tempbench.lm.directions import Mode, feature_slabs, random_slabs, slab_count
+from tempbench.lm.generation import Sampling, Steering, chat_ids, generate
+from tempbench.lm.model import LanguageModel
+from tempbench.lm.source import locate
+from tempbench.lm.tokens import tokenize
 
 VERSION = 1
 RANDOM = "random"
@@ -125,28 +125,28 @@ class Writer:
         self._run, self._before = run, before
 
     @cached_property
-    def subject(self) -> Subject:
+    def lm(self) -> LanguageModel:
         c = self._config
         if c.model or self._run is None:
             require(c.model, "Name the model that generates, with --model.")
-            return named_subject(str(c.model), c.adapter, c.model_dtype)
+            return named_model(str(c.model), c.adapter, c.model_dtype)
         facts = self._run.cache.facts | {"model_dtype": c.model_dtype}
         adapter = {"adapter": asdict(locate(c.adapter, adapter=True))} if c.adapter else {}
-        return recorded_subject(facts | adapter)
+        return recorded_model(facts | adapter)
 
     def identity(self) -> list[object]:
-        return [VERSION, subject_identity(self.subject), self.subject.dtype, self._config.seed]
+        return [VERSION, model_identity(self.lm), self.lm.dtype, self._config.seed]
 
     def row(self, question_id: str, prompt: str, chat: bool = True) -> Row:
         """An unsteered row: a user's turn, or plain text for a model without a chat template."""
-        tokenizer = self.subject.tokenizer
+        tokenizer = self.lm.tokenizer
         templated = chat and tokenizer.chat_template
         ids = chat_ids(tokenizer, prompt) if templated else tokenize(tokenizer, prompt).ids
         return Row(question_id, prompt, ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self.subject.tokenizer.decode(ids, **options))
+        return str(self.lm.tokenizer.decode(ids, **options))
 
     def round(
         self,
@@ -170,33 +170,33 @@ class Writer:
             default_name=make_name(key, self._study, name, run.default_name if run else ""),
             has_folder=False,
             config=sampling._asdict() | {"seed": self._config.seed},
-            facts=subject_facts(self.subject) | about,
+            facts=model_facts(self.lm) | about,
             inputs=[run.key] if run else [],
             total=len(rows),
         )
 
         def prepare() -> None:
-            longest, most = max(len(row.ids) for row in rows), self.subject.max_positions
+            longest, most = max(len(row.ids) for row in rows), self.lm.max_positions
             require(
                 most is None or longest + sampling.max_tokens <= most,
                 f"A prompt of {longest:,} tokens and {sampling.max_tokens:,} new ones do not fit "
-                f"the {most} positions of {self.subject.source.name}. Ask for fewer with --set.",
+                f"the {most} positions of {self.lm.source.name}. Ask for fewer with --set.",
             )
             self._before()
-            _ = self.subject.model
+            _ = self.lm.model
 
         # The longest go first, so a lack of memory shows at once. Equal prompts are read once.
         order = sorted(range(len(rows)), key=lambda i: (-len(rows[i].ids), rows[i].ids))
         make = self._maker(name, rows, sampling, directions)
         batches = Batches(self.store, key, order, self._config.batch_size, make)
 
-        def action(job: Job) -> Outcome:
-            with Progress(job, len(rows), "rows", batches.look()) as progress:
+        def action(running: Running) -> Outcome:
+            with Progress(running, len(rows), "rows", batches.look()) as progress:
                 batches.fill(progress.advance)
             return Outcome()
 
-        device = describe(self.subject.device)
-        perform(self.store, Cell(request, action, device, prepare, assist=lambda _: batches.fill()))
+        device = describe(self.lm.device)
+        perform(self.store, Job(request, action, device, prepare, assist=lambda _: batches.fill()))
         sql = "SELECT text, token_ids FROM generation_rows WHERE key = ? ORDER BY position"
         stored = zip(rows, self.store.select(sql, key), strict=True)
         return [Generation(row, made["text"], made["token_ids"]) for row, made in stored]
@@ -215,7 +215,7 @@ class Writer:
                 layer, trailing = directions.run.config.layer, directions.mode == "V2"
                 steering = Steering(layer, slabs, directions.prompt, trailing)
             seeds = [_seed(seed, name, row.question_id, row.rollout) for row in batch]
-            new = generate(self.subject, [row.ids for row in batch], seeds, sampling, steering)
+            new = generate(self.lm, [row.ids for row in batch], seeds, sampling, steering)
             made = zip(places, new, strict=True)
             return [self._stored(rows[i], ids) | {"position": i} for i, ids in made]
 

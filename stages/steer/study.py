@@ -11,12 +11,12 @@ import numpy as np
 
 from stages.eval.readout import draws
 from stages.eval.suite import Run, Score, outcome
-from stages.judge.panel import Need, Panel, Pending
-from stages.judge.rubric import Answers, Fields, Rubric, load_rubric
-from stages.models import subject_facts
+from stages.grading.judges import Judges, Need, Pending
+from stages.grading.rubric import Answers, Fields, Rubric, load_rubric
+from stages.inputs.models import model_facts
+from stages.jobs.graph import Job, Results, perform
 from stages.settings import as_text, changed, make_key, make_name
 from stages.steer.rounds import RANDOM, Writer, WriterConfig
-from stages.sweep import Cell, Sweep, perform
 from store import Outcome, Request, Store, Work
 from tempbench.errors import InputError, require
 from tempbench.metrics.probes import resampled
@@ -44,10 +44,10 @@ def study_rubric(source: str, *answers: str) -> Rubric:
     return rubric
 
 
-def judged(panel: Panel, rubric: Rubric, items: Sequence[Fields]) -> list[Answers | None]:
-    answers = [verdict.answers for verdict in panel.grade(rubric, items, for_study=True)]
+def judged(judges: Judges, rubric: Rubric, items: Sequence[Fields]) -> list[Answers | None]:
+    answers = [verdict.answers for verdict in judges.grade(rubric, items, for_study=True)]
     if (missing := answers.count(None)) > MOST_UNSCORED * len(answers):
-        retry = f"Run `{panel.command(rubric)}`" if panel.later else "Repeat the command"
+        retry = f"Run `{judges.command(rubric)}`" if judges.later else "Repeat the command"
         raise UnscoredError(
             f"{missing:,} of {len(answers):,} rows are unscored by {rubric.name}, and over a tenth "
             f"is too many to select from. {retry} to retry them; judge_calls has the replies."
@@ -76,7 +76,7 @@ def locked(
         whereabouts=facts,
     )
     once = cache(make)
-    work = perform(store, Cell(request, lambda _: once(), prepare=once))
+    work = perform(store, Job(request, lambda _: once(), prepare=once))
     assert work
     return work
 
@@ -130,13 +130,13 @@ class Study(ABC, Generic[C]):
     origins: object
     """Where its inputs come from. A later study of the same origins supersedes an earlier one."""
 
-    def __init__(self, panel: Panel, config: C, runs: Sequence[Run]) -> None:
-        self.panel, self.store, self.config, self.runs = panel, panel.store, config, runs
+    def __init__(self, judges: Judges, config: C, runs: Sequence[Run]) -> None:
+        self.judges, self.store, self.config, self.runs = judges, judges.store, config, runs
 
     def new_writer(self, config: WriterConfig | None = None) -> Writer:
         def check_judges() -> None:
             for rubric in self.rubrics:
-                self.panel.check(rubric)
+                self.judges.check(rubric)
 
         return Writer(self.store, self.name, config or self.config, self.runs[0], check_judges)
 
@@ -162,7 +162,7 @@ class Study(ABC, Generic[C]):
 
     @cached_property
     def _model(self) -> dict[str, Any]:
-        return subject_facts(self.new_writer().subject)
+        return model_facts(self.new_writer().lm)
 
     def _inputs(self) -> dict[str, str]:
         """The user's own files and rubrics that no column names, to tell studies apart."""
@@ -171,7 +171,7 @@ class Study(ABC, Generic[C]):
         return {name: Path(value).name for name, (value, usual) in values.items() if value != usual}
 
     def _question(self, arm: Arm) -> str:
-        judges = [(rubric.name, self.panel.name(rubric)) for rubric in self.rubrics]
+        judges = [(rubric.name, self.judges.name(rubric)) for rubric in self.rubrics]
         asked = [changed(self.config), self.origins, self._model["model"], judges]
         return make_key("steer", self.name, asked, arm.identity)
 
@@ -182,23 +182,23 @@ class Study(ABC, Generic[C]):
         controls = sum(bool(arm.control) for arm in left)
         return self.needs(self.config, len(left) - controls, controls) if left else []
 
-    def conduct(self) -> Sweep:
-        sweep, arms = Sweep(), self.arms()
+    def conduct(self) -> Results:
+        results, arms = Results(), self.arms()
         try:
             contents = self.prepare()
         except Pending as wait:
-            return Sweep(skipped=[(f"steer {self.name}", str(wait))])
-        judges = [(self.panel.identity(rubric), rubric.contents) for rubric in self.rubrics]
+            return Results(skipped=[(f"steer {self.name}", str(wait))])
+        judges = [(self.judges.identity(rubric), rubric.contents) for rubric in self.rubrics]
         method = [self.version, changed(self.config), self.writer.identity(), judges]
         self.protocol = make_key("steer", self.name, method, contents, self.runs[0].config.layer)
         for arm in arms:
             try:
-                sweep.done.append(self._record(arm, self.measure(arm)))
+                results.done.append(self._record(arm, self.measure(arm)))
             except Pending as wait:
-                sweep.skipped.append((arm.name, str(wait)))
+                results.skipped.append((arm.name, str(wait)))
             except UnscoredError as error:
-                sweep.failed.append((arm.name, str(error)))
-        return sweep
+                results.failed.append((arm.name, str(error)))
+        return results
 
     def _record(self, arm: Arm, result: Result) -> Work:
         """The result is in the key: when a retry fills in a verdict, the new scores supersede."""
@@ -217,7 +217,7 @@ class Study(ABC, Generic[C]):
                 "layer": run.config.layer,
                 "data": self.data,
                 "model": self._model["model"],
-                "judge": self.panel.name(self.rubrics[0]),
+                "judge": self.judges.name(self.rubrics[0]),
                 "settings": f"steered {as_text(changed(self.config) | self._inputs())}".strip(),
                 "protocol": self.protocol,
                 "question": self._question(arm),
@@ -229,7 +229,7 @@ class Study(ABC, Generic[C]):
             "steering_points": [point._asdict() for point in result.points],
             "resamples": [_draws(result)],
         }
-        work = perform(self.store, Cell(request, lambda _: outcome(scores, tables, **result.facts)))
+        work = perform(self.store, Job(request, lambda _: outcome(scores, tables, **result.facts)))
         assert work
         return work
 

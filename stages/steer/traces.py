@@ -6,18 +6,18 @@ from itertools import zip_longest
 from pathlib import Path
 from uuid import uuid4
 
-from stages.judge.panel import Need, Panel
-from stages.judge.rubric import load_rubric
-from stages.judge.sentences import sentence_spans
-from stages.models import subject_facts
-from stages.progress import log
+from stages.grading.judges import Judges, Need
+from stages.grading.rubric import load_rubric
+from stages.grading.sentences import sentence_spans
+from stages.inputs.models import model_facts
+from stages.jobs.progress import log
 from stages.settings import make_key
 from stages.steer.questions import read_questions
 from stages.steer.rounds import Writer, WriterConfig
 from stages.steer.study import judged, locked, study_rubric
 from store import Outcome, Store, Work
 from tempbench.errors import require, require_positive
-from tempbench.subject.generation import Sampling
+from tempbench.lm.generation import Sampling
 
 VERSION = 1
 CATEGORIES = (
@@ -63,8 +63,8 @@ def thinking(response: str) -> str:
 class Traces:
     """Making one reads and checks the user's files, and changes nothing."""
 
-    def __init__(self, panel: Panel, config: TracesConfig) -> None:
-        self._panel, self._config = panel, config
+    def __init__(self, judges: Judges, config: TracesConfig) -> None:
+        self._judges, self._config = judges, config
         self._rubric, self._author = study_rubric(config.sentence_rubric), load_rubric("problems")
         self._given = None
         if config.traces:
@@ -80,11 +80,11 @@ class Traces:
         return [labels] if self._given else [Need(self._author, count, 0), labels]
 
     def key(self, writer: Writer) -> str:
-        c, panel = self._config, self._panel
-        written = [panel.identity(self._author), self._author.contents, c.per_category]
+        c, judges = self._config, self._judges
+        written = [judges.identity(self._author), self._author.contents, c.per_category]
         problems = self._given.contents if self._given else written
         model = None if c.traces else [writer.identity(), c.trace_tokens]
-        labels = [panel.identity(self._rubric), self._rubric.contents]
+        labels = [judges.identity(self._rubric), self._rubric.contents]
         return make_key("traces", VERSION, problems, model, labels)
 
     def _problems(self) -> tuple[dict[str, str], list[str]]:
@@ -94,14 +94,14 @@ class Traces:
         numbers = range(1, self._config.per_category + 1)
         slots = {f"{name}_{n:03}": (name, n) for name in CATEGORIES for n in numbers}
         items = [{"category": c.replace("_", " "), "number": str(n)} for c, n in slots.values()]
-        written = zip(slots, judged(self._panel, self._author, items), strict=True)
+        written = zip(slots, judged(self._judges, self._author, items), strict=True)
         problems = {answers["problem"]: name for name, answers in written if answers}
         log.info("The judge wrote %d different problems of %d.", len(problems), len(slots))
         return problems, [name for name, (_, n) in slots.items() if n % HELD_OUT_EVERY == 0]
 
     def _labelled(self, writer: Writer) -> Outcome:
         c, facts = self._config, {}
-        self._panel.check(self._rubric)
+        self._judges.check(self._rubric)
         if c.traces and self._given:
             rows, held_out = self._given.rows, list[str]()
         else:
@@ -112,14 +112,14 @@ class Traces:
                 {"question_id": g.row.question_id, "prompt": g.row.prompt, "trace": g.text}
                 for g in made
             ]
-            facts = subject_facts(writer.subject)
+            facts = model_facts(writer.lm)
         whole = [row | {"trace": thinking(row["trace"])} for row in rows]
         rows = [row for row in whole if sentence_spans(row["trace"])]
         require(rows, "No trace has a sentence of three words. Use another model, or other traces.")
         if len(rows) < len(whole):
             log.info("Left out %d traces without a sentence.", len(whole) - len(rows))
         items = [{"prompt": row["prompt"], "generation": row["trace"]} for row in rows]
-        for row, answers in zip(rows, judged(self._panel, self._rubric, items), strict=True):
+        for row, answers in zip(rows, judged(self._judges, self._rubric, items), strict=True):
             # A rubric's limit can hide the last sentences from the judge.
             pairs = zip_longest(sentence_spans(row["trace"]), (answers or {}).get("sentences", ()))
             listed = [{"start": s[0], "end": s[1], "is_backtracking": v} for s, v in pairs if s]
@@ -127,8 +127,8 @@ class Traces:
         return Outcome(facts | {"held_out": held_out}, {"traces": rows})
 
     def make(self, writer: Writer) -> Work:
-        key, judge = self.key(writer), self._panel.name(self._rubric)
-        store = self._panel.store
+        key, judge = self.key(writer), self._judges.name(self._rubric)
+        store = self._judges.store
         return locked(store, "traces", key, "traces", lambda: self._labelled(writer), judge=judge)
 
 

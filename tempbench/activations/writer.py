@@ -21,8 +21,8 @@ from tempbench.activations.cache import (
     write_shard,
 )
 from tempbench.files import DRAFTS, intact
-from tempbench.subject.model import Subject
-from tempbench.subject.tokens import Tokens
+from tempbench.lm.model import LanguageModel
+from tempbench.lm.tokens import Tokens
 
 
 class Entry(NamedTuple):
@@ -64,17 +64,17 @@ def _index(shard: list[Entry]) -> Index:
 
 
 def _activations(
-    subject: Subject, shard: list[Entry], layers: Sequence[int], advance: Callable[[int], object]
+    lm: LanguageModel, shard: list[Entry], layers: Sequence[int], advance: Callable[[int], object]
 ) -> dict[int, Tensor]:
     offsets = [0, *accumulate(e.stored for e in shard)]
-    found = {layer: torch.empty(offsets[-1], subject.d) for layer in layers}
-    batch_tokens = 2048 if subject.device.type == "cpu" else 16384
+    found = {layer: torch.empty(offsets[-1], lm.d) for layer in layers}
+    batch_tokens = 2048 if lm.device.type == "cpu" else 16384
     # Sequences of like length share a batch, so little of it is padding.
     waiting = sorted(range(len(shard)), key=lambda i: -len(shard[i].tokens.ids))
     while waiting:
         size = max(1, batch_tokens // len(shard[waiting[0]].tokens.ids))
         batch, waiting = waiting[:size], waiting[size:]
-        outputs = subject.capture([shard[i].tokens.ids for i in batch], layers)
+        outputs = lm.capture([shard[i].tokens.ids for i in batch], layers)
         for layer, output in zip(layers, outputs, strict=True):
             for i, hidden in zip(batch, output.cpu(), strict=True):
                 stored = hidden[shard[i].start : len(shard[i].tokens.ids)]
@@ -87,7 +87,7 @@ def _activations(
 class CacheWriter:
     """Any number of processes can fill one folder, if they have the same entries and locks."""
 
-    subject: Subject
+    lm: LanguageModel
     entries: Callable[[], Iterable[Entry]]
     layers: Sequence[int]
     dtype: str
@@ -96,7 +96,7 @@ class CacheWriter:
 
     def size(self, tokens: int) -> int:
         """Bytes on disk."""
-        vector = self.subject.d * (4 if self.dtype == "float32" else 2)
+        vector = self.lm.d * (4 if self.dtype == "float32" else 2)
         return tokens * len(self.layers) * (vector + 16)
 
     def fill(self, folder: Path, advance: Callable[[int], object] = lambda sequences: None) -> int:
@@ -111,13 +111,13 @@ class CacheWriter:
                 if intact(*(shard_path(folder, layer, number) for layer in self.layers)):
                     advance(len(shard))
                 else:
-                    found = _activations(self.subject, shard, self.layers, advance)
+                    found = _activations(self.lm, shard, self.layers, advance)
                     write_shard(folder, number, _index(shard), found, self.dtype)
                 return True
 
         others: list[tuple[int, list[Entry]]] = []
         count = 0
-        for count, shard in enumerate(_shards(self.entries(), SHARD_VALUES // self.subject.d), 1):
+        for count, shard in enumerate(_shards(self.entries(), SHARD_VALUES // self.lm.d), 1):
             others = [o for o in [*others, (count - 1, shard)] if not settled(*o, wait=False)]
         for other in others:
             settled(*other, wait=True)
@@ -130,6 +130,4 @@ class CacheWriter:
         count = self.fill(folder, advance)
         for drafts in folder.glob(f"*/{DRAFTS}*"):
             shutil.rmtree(drafts)
-        return write_manifest(
-            folder, self.layers, count, self.subject.tokenizer.bos_token_id, about
-        )
+        return write_manifest(folder, self.layers, count, self.lm.tokenizer.bos_token_id, about)

@@ -14,7 +14,7 @@ from hdbscan import HDBSCAN
 from numpy.typing import NDArray
 from sklearn.metrics import silhouette_score
 
-from tempbench.subject.source import Source
+from tempbench.lm.source import Source
 
 Array = NDArray[Any]
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from stages.configs import shipped
-from stages.progress import log
+from stages.jobs.progress import log
 from stages.report import readouts
 from stages.report.export import Listing, cell_text, table_of, to_latex, to_markdown
 from stages.report.feature_figures import FEATURES, TABLE_1
@@ -24,9 +23,10 @@ from stages.report.leaderboards import leaderboards
 from stages.report.site import browsers, overview, runs
 from stages.report.site.publish import publish
 from stages.report.steering import STEERING
-from stages.report.table import Table
+from stages.table import Table
 from store import Store
 from tempbench.errors import require
+from tempbench.shipped import shipped
 
 PLOTS = [FIGURE_2, *readouts.PLOTS, *STEERING, *FEATURES]
 """Each goes on the pages of the suites that its query names."""

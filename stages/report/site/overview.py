@@ -10,7 +10,6 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stages.configs import shipped
 from stages.report.figures import (
     CONTROL_COLOUR,
     IMPORTED,
@@ -22,8 +21,9 @@ from stages.report.figures import (
     without_smoke,
 )
 from stages.report.leaderboards import Column, short_labels, spread, title
-from stages.report.table import Table
+from stages.table import Table
 from store import Store
+from tempbench.shipped import shipped
 
 MOST_SETS = 6
 """Of one task's datasets and settings. Its suite's page has the rest."""

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from stages.progress import log
+from stages.jobs.progress import log
 from tempbench.errors import require
 
 LEDGER = ".tempbench-report"

@@ -19,7 +19,7 @@ from stages.report.steering.shared import (
     plot,
     scores_sql,
 )
-from stages.report.table import Table
+from stages.table import Table
 
 _CELLS = {
     "coherent_backtracking": ("coh + bt", "#009E73"),

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 
 from stages.report.figures import CONTROL_COLOUR, Plot, Row, captioned, look, without_smoke
 from stages.report.leaderboards import short_labels
-from stages.report.table import Table
+from stages.table import Table
 
 STUDY = "protocol, cache, model, layer, data, judge, settings"
 ARM = "eval_id, run, arch, variant, seed, smoke"

@@ -1,0 +1,1 @@
+"""Asking a judge model to grade texts, for the `judge` and `steer` stages."""

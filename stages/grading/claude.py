@@ -1,0 +1,117 @@
+"""A judge behind the Anthropic API, one call at a time or as Message Batches."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import anthropic
+from anthropic.types import Message
+
+from stages.grading.record import Reply, Status
+from stages.grading.rubric import Call, Rubric
+from tempbench.errors import InputError, require
+
+_NO_KEY = "or use a local judge with --judge hf:MODEL, or postpone grading with --judge later."
+_DENIED = (401, 402, 403)
+_ENDINGS: dict[str | None, Status] = {
+    "end_turn": "ok",
+    "stop_sequence": "ok",
+    "refusal": "refused",
+    "max_tokens": "truncated",
+    "model_context_window_exceeded": "truncated",
+}
+
+
+class Claude:
+    """The SDK retries rate limits, overloads and lost connections, with backoff."""
+
+    def __init__(self, model: str, retries: int) -> None:
+        self._model, self._key = model, os.environ.get("ANTHROPIC_API_KEY", "").strip()
+        self.identity = model
+        require(self._key, f"The judge {model} needs a key. Set ANTHROPIC_API_KEY, {_NO_KEY}")
+        require(
+            self._key.isascii() and self._key.isprintable(),
+            "ANTHROPIC_API_KEY holds characters that no key has. Copy it again.",
+        )
+        self._client = anthropic.Anthropic(api_key=self._key, max_retries=retries)
+
+    def _cause(self, error: object) -> str:
+        """A server may echo the key."""
+        return " ".join(str(error).replace(self._key, "[key]").split())[:300]
+
+    def _refusal(self, error: anthropic.APIError) -> InputError:
+        status, fix = getattr(error, "status_code", None), "Repeat the command to try again."
+        if status in _DENIED:
+            fix = f"Check ANTHROPIC_API_KEY and its account, {_NO_KEY}"
+        elif status == 404:
+            fix = "Check the name given to --judge. A local model is hf:MODEL."
+        elif status is None:
+            fix = f"Check the network, {_NO_KEY}"
+        return InputError(f"Cannot use the judge {self._model} ({self._cause(error)}). {fix}")
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except anthropic.APIError as error:
+            raise self._refusal(error) from None
+
+    def check(self) -> None:
+        """Try the key and the model's name with a request that costs nothing."""
+        with self._explaining():
+            try:
+                self._client.models.retrieve(self._model)
+            except anthropic.APIStatusError as error:
+                # A gateway may serve messages and not this, which says nothing against the key.
+                unknown = error.status_code == 404 and f"model: {self._model}" in str(error)
+                if unknown or error.status_code in _DENIED:
+                    raise
+
+    def _request(self, rubric: Rubric, call: Call) -> Any:
+        messages = [{"role": "user", "content": call.prompt}]
+        return {"model": self._model, "max_tokens": rubric.max_tokens, "messages": messages}
+
+    def _reply(self, message: object) -> Reply:
+        if not isinstance(message, Message) or message.content is None or not message.usage:
+            return Reply("error", f"Not a message: {self._cause(message)}")
+        text = "".join(block.text for block in message.content if block.type == "text")
+        status, usage = _ENDINGS.get(message.stop_reason, "unparseable"), message.usage
+        return Reply(status, text, usage.input_tokens, usage.output_tokens)
+
+    def ask(self, rubric: Rubric, call: Call) -> Reply:
+        start = time.monotonic()
+        try:
+            reply = self._reply(self._client.messages.create(**self._request(rubric, call)))
+        except (anthropic.APIError, ValueError) as error:
+            status = getattr(error, "status_code", None)
+            if isinstance(error, anthropic.APIError) and status in (*_DENIED, 404):
+                raise self._refusal(error) from None
+            reply = Reply("error", self._cause(error))
+        return reply._replace(seconds=time.monotonic() - start)
+
+    def submit(self, rubric: Rubric, calls: Sequence[Call]) -> str:
+        """A new batch's id. There is no retry, which could make and bill a second batch."""
+        requests: Any = [
+            {"custom_id": call.prompt_hash, "params": self._request(rubric, call)} for call in calls
+        ]
+        with self._explaining():
+            client = self._client.with_options(max_retries=0)
+            return client.messages.batches.create(requests=requests).id
+
+    def results(self, batch_id: str) -> dict[str, Reply] | None:
+        """A batch's replies by prompt hash, or None while it runs. An expired one has none."""
+        batches, found = self._client.messages.batches, {}
+        with self._explaining():
+            try:
+                if batches.retrieve(batch_id).processing_status != "ended":
+                    return None
+                for entry in batches.results(batch_id):
+                    if entry.result.type == "succeeded":
+                        found[entry.custom_id] = self._reply(entry.result.message)
+                    else:
+                        found[entry.custom_id] = Reply("error", self._cause(entry.result.to_dict()))
+            except anthropic.NotFoundError:
+                return {}
+        return found

@@ -1,0 +1,316 @@
+"""Grading: which judge is asked, what it may cost, and that no answer is paid for twice."""
+
+import shlex
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from stages.grading.record import Record, Reply, Verdict, latest, spent_since
+from stages.grading.rubric import Call, Fields, Rubric, label
+from stages.jobs.progress import bar, log
+from stages.settings import make_key
+from store import Store
+from tempbench.errors import InputError, require, require_positive
+from tempbench.shipped import shipped
+
+if TYPE_CHECKING:
+    from stages.grading.claude import Claude
+    from stages.grading.local import Local
+
+CHARACTERS_PER_TOKEN = 3
+"""On the low side, as mathematics is, so that estimates err upwards."""
+BATCH_CALLS, BATCH_CHARACTERS = 10_000, 20_000_000
+"""A batch may hold 256 MB, and JSON can take 12 bytes for a character."""
+ERRORS_IN_A_ROW = 25
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeConfig:
+    judge: str | None = None
+    """A Claude model, hf:MODEL, later or later:MODEL; by default each rubric's own."""
+    max_cost: float | None = None
+    """Dollars, for the whole command."""
+    yes: bool = False
+    batch: bool = False
+    """Use Message Batches: half the price, and up to a day's wait."""
+    concurrency: int = 8
+    retries: int = 4
+    poll_seconds: float = 30
+    price: tuple[float, ...] = ()
+    """Dollars for a million input and output tokens, in place of `prices.yaml`."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "concurrency", "poll_seconds")
+        require_positive(self, "max_cost", "retries", or_zero=True)
+        require(
+            len(self.price) in (0, 2) and all(0 <= p < float("inf") for p in self.price),
+            "price takes dollars for a million input and output tokens, as 3,15.",
+        )
+
+
+class Pending(Exception):
+    """Work must wait until `tempbench judge` has graded its rows."""
+
+
+class Need(NamedTuple):
+    """Calls to come, before their texts exist."""
+
+    rubric: Rubric
+    calls: int
+    tokens: int
+    """In the fields of one call."""
+
+
+def dollars(cost: float | None) -> str:
+    return "an unknown cost" if cost is None else f"${cost:,.{4 if 0 < cost < 0.1 else 2}f}"
+
+
+def _about(cost: float | None) -> str:
+    return "about " * (cost is not None) + dollars(cost)
+
+
+class Judges:
+    """The judges of one command, which share its budget. `ask` puts a question to the user.
+
+    A command may run as several processes. So all that the store has paid for since it began
+    counts as spent, and a call that has failed since then is not tried again.
+    """
+
+    def __init__(
+        self, store: Store, config: JudgeConfig, ask: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        self.store, self.config, self._ask = store, config, ask
+        first, _, rest = (config.judge or "").partition(":")
+        self.later = first == "later"
+        self._chosen = rest if self.later else config.judge
+        self.spent, self._began = 0.0, latest(store)
+        self.waiting: dict[str, str] = {}
+        """With `later`: the command that grades each rubric's pending rows."""
+        self._clients: dict[str, Claude | Local] = {}
+        self._checked: set[str] = set()
+        self._agreed: set[str] = set()
+
+    def name(self, rubric: Rubric) -> str:
+        return self._chosen or rubric.judge
+
+    def command(self, rubric: Rubric) -> str:
+        option = ["--judge", self._chosen] if self._chosen else []
+        return shlex.join(["tempbench", "judge", rubric.source, *option])
+
+    def _judge(self, name: str) -> "Claude | Local":
+        """Imported here: the one needs torch and the other the SDK, and each takes seconds."""
+        if name not in self._clients and name.startswith("hf:"):
+            from stages.grading.local import Local
+
+            self._clients[name] = Local(name.removeprefix("hf:"))
+        elif name not in self._clients:
+            from stages.grading.claude import Claude
+
+            self._clients[name] = Claude(name, self.config.retries)
+        return self._clients[name]
+
+    def identity(self, rubric: Rubric, judge: str | None = None) -> str:
+        """What goes into a key: an API model's name, or a local model's contents."""
+        name = judge or self.name(rubric)
+        return self._judge(name).identity if name.startswith("hf:") else name
+
+    def check(self, rubric: Rubric, judge: str | None = None) -> None:
+        name = judge or self.name(rubric)
+        if not self.later and name not in self._checked:
+            self._judge(name).check()
+            self._checked.add(name)
+
+    def _cost(self, judge: str, tokens_in: float, tokens_out: float, batch: bool) -> float | None:
+        if judge.startswith("hf:"):
+            return 0.0
+        if not (price := self.config.price or shipped("prices").get(judge)):
+            require(
+                self.config.max_cost is None,
+                f"--max-cost needs the price of {judge}. Add --set price=INPUT,OUTPUT, in dollars "
+                "for a million tokens.",
+            )
+            return None
+        return float(price[0] * tokens_in + price[1] * tokens_out) / (2e6 if batch else 1e6)
+
+    def estimate(self, needs: Iterable[Need]) -> tuple[int, float | None]:
+        """Calls and dollars, if every text and reply is as long as it may be."""
+        calls, costs = 0, []
+        for rubric, count, tokens in needs:
+            tokens_in = count * (len(rubric.prompt) / CHARACTERS_PER_TOKEN + tokens)
+            judge, batch = self.name(rubric), self.config.batch
+            costs.append(self._cost(judge, tokens_in, count * rubric.max_tokens, batch))
+            calls += count
+        return calls, None if None in costs else sum(filter(None, costs))
+
+    def announce(self, needs: Sequence[Need]) -> None:
+        """Before a study generates anything: try each judge, show the bill, and ask once."""
+        if self.later or not needs:
+            return
+        for need in needs:
+            self.check(need.rubric)
+        calls, cost = self.estimate(needs)
+        log.info("This can take up to %s judge calls, for %s.", f"{calls:,}", _about(cost))
+        if self.config.max_cost is not None and self.spent + (cost or 0) > self.config.max_cost:
+            log.warning("It will stop, losing nothing, at the round that would pass --max-cost.")
+        self._agree(judges := {self.name(need.rubric) for need in needs}, cost)
+        self._agreed |= judges
+
+    def _agree(self, judges: set[str], cost: float | None) -> None:
+        """A yes to a whole bill covers the command. A yes to one round covers that round."""
+        if cost != 0 and not self.config.yes and not judges <= self._agreed:
+            refusal = "No more was spent." if self.spent else "Nothing was spent."
+            require(self._ask("Go on?"), f"{refusal} Add --yes to go on without asking.")
+
+    def _afford(self, cost: float) -> None:
+        limit = self.config.max_cost
+        if limit is not None and self.spent + cost > limit:
+            raise InputError(
+                f"Stopped at --max-cost {limit:g}: {dollars(self.spent)} is spent, and the next "
+                f"calls would add about {dollars(cost)}. Raise it; what is graded is kept."
+            )
+
+    def _most(self, rubric: Rubric, judge: str, calls: Sequence[Call]) -> float | None:
+        tokens = sum(len(call.prompt) for call in calls) / CHARACTERS_PER_TOKEN
+        return self._cost(judge, tokens, len(calls) * rubric.max_tokens, self.config.batch)
+
+    def grade(
+        self,
+        rubric: Rubric,
+        items: Sequence[Fields],
+        for_study: bool = False,
+        judge: str | None = None,
+    ) -> list[Verdict]:
+        """A verdict for each item. Calls that failed under an earlier command are tried again."""
+        name, identity = judge or self.name(rubric), self.identity(rubric, judge)
+        record, asked = Record(self.store, rubric, name, identity), [*map(rubric.call, items)]
+        calls = {call.prompt_hash: call for call in asked}
+        known = record.verdicts(calls)
+        if for_study:
+            record.add_items(calls.values(), for_study)
+        if self.later:
+            if count := sum(h not in known or known[h].status == "submitted" for h in calls):
+                self.waiting[rubric.name] = self.command(rubric)
+                raise Pending(f"{count:,} rows wait for `{self.waiting[rubric.name]}`.")
+        elif self._unsent(calls, known) or any(v.status == "submitted" for v in known.values()):
+            self._obtain(rubric, name, record, calls, known)
+            known = record.verdicts(calls)
+            _remark(rubric, name, [known[h] for h in calls])
+        return [known[call.prompt_hash] for call in asked]
+
+    def _unsent(self, calls: dict[str, Call], known: dict[str, Verdict]) -> list[Call]:
+        sent = {
+            prompt_hash
+            for prompt_hash, verdict in known.items()
+            if verdict.status in ("ok", "submitted") or verdict.created_at > self._began
+        }
+        return [call for prompt_hash, call in calls.items() if prompt_hash not in sent]
+
+    def _obtain(
+        self,
+        rubric: Rubric,
+        name: str,
+        record: Record,
+        calls: dict[str, Call],
+        known: dict[str, Verdict],
+    ) -> None:
+        self.check(rubric, name)
+        if new := self._unsent(calls, known):
+            cost, count = self._most(rubric, name, new), f"{len(new):,}"
+            log.info("%s: %s calls to %s, for %s.", rubric.name, count, name, _about(cost))
+            self._afford(cost or 0)
+            self._agree({name}, cost)
+        record.add_items(calls.values(), for_study=False)
+        lock = make_key("judge", self.identity(rubric, name), rubric.contents)
+        with self.store.lock(lock):
+            # Another process may have held the lock, and paid.
+            self.spent = spent_since(self.store, self._began)
+            if new := self._unsent(calls, record.verdicts(calls)):
+                self._afford(self._most(rubric, name, new) or 0)
+                batch = self.config.batch and not name.startswith("hf:")
+                (self._submit if batch else self._send)(rubric, name, record, new)
+            self._collect(name, record, calls)
+
+    def _keep(self, name: str, record: Record, replies: Sequence[tuple[Call, Reply]]) -> None:
+        costs = [
+            self._cost(name, r.input_tokens or 0, r.output_tokens or 0, bool(r.batch_id))
+            for _, r in replies
+        ]
+        record.add([(*pair, cost) for pair, cost in zip(replies, costs, strict=True)])
+        self.spent += sum(filter(None, costs))
+
+    def _send(self, rubric: Rubric, name: str, record: Record, calls: list[Call]) -> None:
+        """A call leaves only when an earlier one is recorded: a kill loses just those out."""
+        judge, queue, errors = self._judge(name), calls[::-1], 0
+        width = 1 if name.startswith("hf:") else self.config.concurrency
+        out: dict[Future[Reply], Call] = {}
+
+        def keep(futures: Iterable[Future[Reply]]) -> list[Reply]:
+            replies = {f: (out[f], f.result()) for f in futures if not f.exception()}
+            self._keep(name, record, list(replies.values()))
+            for future in replies:
+                del out[future]
+            return [reply for _, reply in replies.values()]
+
+        progress = bar(rubric.name, len(calls), "calls", calls)
+        with ThreadPoolExecutor(width) as pool, progress:
+            try:
+                while queue or out:
+                    while queue and len(out) < width:
+                        self._afford(self._most(rubric, name, [*out.values(), queue[-1]]) or 0)
+                        out[pool.submit(judge.ask, rubric, queue[-1])] = queue[-1]
+                        queue.pop()
+                    done = wait(out, return_when=FIRST_COMPLETED).done
+                    for reply in keep(done):
+                        errors = errors + 1 if reply.status == "error" else 0
+                        require(
+                            errors < ERRORS_IN_A_ROW,
+                            f"{errors} calls to {name} failed in a row, the last with: "
+                            f"{reply.text} Repeat the command when that is mended.",
+                        )
+                    progress.update(len([future.result() for future in done]))
+            finally:
+                keep(list(out))
+
+    def _submit(self, rubric: Rubric, name: str, record: Record, calls: list[Call]) -> None:
+        longest = max((len(call.prompt) for call in calls), default=1)
+        size = max(1, min(BATCH_CALLS, BATCH_CHARACTERS // longest))
+        for part in (calls[start : start + size] for start in range(0, len(calls), size)):
+            reply = Reply("submitted", batch_id=self._claude(name).submit(rubric, part))
+            record.add([(call, reply, None) for call in part])
+
+    def _claude(self, name: str) -> "Claude":
+        from stages.grading.claude import Claude
+
+        judge = self._judge(name)
+        assert isinstance(judge, Claude)
+        return judge
+
+    def _collect(self, name: str, record: Record, calls: dict[str, Call]) -> None:
+        """Wait for the batches that hold these calls, whichever command submitted them."""
+        batches: dict[str, list[Call]] = {}
+        for prompt_hash, verdict in record.verdicts(calls).items():
+            if verdict.status == "submitted" and verdict.batch_id:
+                batches.setdefault(verdict.batch_id, []).append(calls[prompt_hash])
+        lost = Reply("error", "The batch has no result for this call.")
+        for batch_id, own in batches.items():
+            log.info("Waiting for the batch %s. After Ctrl-C, the command picks it up.", batch_id)
+            while (results := self._claude(name).results(batch_id)) is None:
+                time.sleep(self.config.poll_seconds)
+            replies = [results.get(c.prompt_hash, lost)._replace(batch_id=batch_id) for c in own]
+            self._keep(name, record, list(zip(own, replies, strict=True)))
+
+
+def _remark(rubric: Rubric, judge: str, verdicts: Sequence[Verdict]) -> None:
+    if failed := Counter(v.status for v in verdicts if v.status != "ok"):
+        causes = ", ".join(f"{count:,} {status}" for status, count in failed.items())
+        log.warning("%s: no label for %s. Repeat the command to retry them.", rubric.name, causes)
+    answers = [v.answers for v in verdicts if v.answers]
+    labels = [x for a in answers for x in (a["sentences"] if rubric.per_sentence else [label(a)])]
+    if len(labels) > 1 and len(set(labels)) == 1 and labels[0] is not None:
+        log.warning(
+            "Warning: all %d %s labels from %s are the same (%g). Check that it can do this task.",
+            *(len(labels), rubric.name, judge, labels[0]),
+        )

@@ -1,0 +1,41 @@
+"""A judge that is a local chat model. It takes the likeliest of the allowed answers."""
+
+import re
+import time
+
+from stages.grading.record import Reply
+from stages.grading.rubric import Call, Rubric
+from stages.inputs.models import model_identity, named_model
+from stages.settings import make_key
+from tempbench.lm.choosing import Chooser
+from tempbench.lm.generation import Sampling, chat_ids, generate
+
+VERSION = 1
+
+
+class Local:
+    def __init__(self, model: str) -> None:
+        self._lm = named_model(model)
+        self.identity = make_key(VERSION, model_identity(self._lm))
+
+    def check(self) -> None:
+        chat_ids(self._lm.tokenizer, "Hello")
+
+    def ask(self, rubric: Rubric, call: Call) -> Reply:
+        start, lm = time.monotonic(), self._lm
+        ids, answers = chat_ids(lm.tokenizer, call.prompt), rubric.answers or {}
+        if len(ids) + rubric.max_tokens > (lm.max_positions or float("inf")):
+            return Reply(
+                "error", f"{len(ids):,} tokens and a reply do not fit the judge's context."
+            )
+        if not all(answer.options for answer in answers.values()):
+            [new] = generate(lm, [ids], [0], Sampling(rubric.max_tokens, temperature=0))
+            text, cut = lm.tokenizer.decode(new), len(new) == rubric.max_tokens
+            return Reply("truncated" if cut else "ok", text, len(ids), len(new))
+        form, options = rubric.form, [answer.options for answer in answers.values()]
+        if rubric.per_sentence:
+            form = "[" + ", ".join(["$flag"] * call.sentences) + "]"
+            options = [("true", "false")] * call.sentences
+        chooser = Chooser(lm, ids)
+        text = chooser.fill(re.split(r"\$\{\w+\}|\$\w+", form), options)
+        return Reply("ok", text, len(ids), chooser.length - len(ids), time.monotonic() - start)

@@ -1,0 +1,128 @@
+"""The store's memory of judge calls."""
+
+import json
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Literal, NamedTuple
+
+from stages.grading.rubric import Answers, Call, Fields, Rubric, label
+from store import Store
+from store.database import insert
+
+Status = Literal["ok", "refused", "truncated", "unparseable", "error", "submitted"]
+
+
+class Reply(NamedTuple):
+    status: Status
+    text: str | None = None
+    """For an error, its message."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    seconds: float | None = None
+    batch_id: str | None = None
+
+
+class Verdict(NamedTuple):
+    status: Status
+    answers: Answers | None
+    """None unless the status is `ok`."""
+    batch_id: str | None
+    created_at: datetime
+
+
+_LATEST = "SELECT coalesce(max(created_at), TIMESTAMP '1970-01-01') AS time FROM judge_replies"
+
+
+def latest(store: Store) -> datetime:
+    """Every reply to come is recorded as later than this, whatever the machines' clocks say."""
+    time: datetime = store.select(_LATEST)[0]["time"] if store.exists() else datetime.min
+    return time
+
+
+def spent_since(store: Store, time: datetime) -> float:
+    sql = "SELECT coalesce(sum(cost), 0) AS cost FROM judge_replies WHERE created_at > ?"
+    return float(store.select(sql, time)[0]["cost"])
+
+
+class Record:
+    """One judge's calls under one rubric."""
+
+    def __init__(self, store: Store, rubric: Rubric, judge: str, judge_id: str) -> None:
+        self._store, self._rubric, self._judge, self._id = store, rubric, judge, judge_id
+
+    def verdicts(self, hashes: Collection[str]) -> dict[str, Verdict]:
+        """For each call that was ever made: its answer, else its batch, else its last failure."""
+        if not hashes or not self._store.exists():
+            return {}
+        rows = self._store.select(
+            "SELECT prompt_hash, status, answers, batch_id, created_at FROM judge_replies"
+            " WHERE judge_id = ? AND prompt_hash IN (SELECT unnest(?))"
+            " ORDER BY status = 'ok', status = 'submitted', created_at",
+            self._id,
+            list(hashes),
+        )
+        return {
+            r["prompt_hash"]: Verdict(
+                r["status"], json.loads(r["answers"] or "null"), r["batch_id"], r["created_at"]
+            )
+            for r in rows
+        }
+
+    def add_items(self, calls: Collection[Call], for_study: bool) -> None:
+        name = self._rubric.name
+        with self._store.transaction() as db:
+            sql = "SELECT prompt_hash FROM judge_items WHERE rubric = ? AND for_study >= ?"
+            known = {found for (found,) in db.execute(sql, [name, for_study]).fetchall()}
+            shared = {"rubric": name, "for_study": for_study}
+            rows = [
+                {"prompt_hash": c.prompt_hash, "fields": json.dumps(c.fields), **shared}
+                for c in calls
+                if c.prompt_hash not in known
+            ]
+            insert(db, "judge_items", rows)
+
+    def add(self, replies: Sequence[tuple[Call, Reply, float | None]]) -> None:
+        """Record replies with their cost. A batch's result replaces its `submitted` row."""
+        rows = []
+        for call, reply, cost in replies:
+            text = reply.text and reply.text.encode(errors="replace").decode()
+            answers = self._rubric.read(call, text or "") if reply.status == "ok" else None
+            rows.append(
+                {
+                    "prompt_hash": call.prompt_hash,
+                    "rubric": self._rubric.name,
+                    "judge": self._judge,
+                    "judge_id": self._id,
+                    "status": "unparseable"
+                    if reply.status == "ok" and not answers
+                    else reply.status,
+                    "raw_response": text,
+                    "label": label(answers),
+                    "answers": answers and json.dumps(answers),
+                    "input_tokens": reply.input_tokens,
+                    "output_tokens": reply.output_tokens,
+                    "cost": cost,
+                    "batch_id": reply.batch_id,
+                    "seconds": reply.seconds,
+                }
+            )
+        if not rows:
+            return
+        with self._store.transaction() as db:
+            [(last,)] = db.execute(_LATEST).fetchall()
+            now = max(datetime.now(UTC).replace(tzinfo=None), last + timedelta(microseconds=1))
+            if batched := [row["prompt_hash"] for row in rows if row["batch_id"]]:
+                db.execute(
+                    "DELETE FROM judge_replies WHERE status = 'submitted' AND judge_id = ?"
+                    " AND prompt_hash IN (SELECT unnest(?))",
+                    [self._id, batched],
+                )
+            insert(db, "judge_replies", [row | {"created_at": now} for row in rows])
+
+
+def stored_items(store: Store, rubric: Rubric, everything: bool) -> list[Fields]:
+    """What studies have asked of the rubric. If nothing, or with `everything`, all generations."""
+    asked = "SELECT fields FROM judge_items WHERE for_study AND rubric = ? ORDER BY rowid"
+    if not everything and (rows := store.select(asked, rubric.name)):
+        return [json.loads(row["fields"]) for row in rows]
+    return [*store.select("SELECT prompt, text AS generation FROM generation_rows ORDER BY rowid")]

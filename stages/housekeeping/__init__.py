@@ -1,0 +1,1 @@
+"""`status` and `rm`: what a store holds, and freeing its disk."""

@@ -1,0 +1,1 @@
+"""What several stages take as input: models, runs and evaluation caches."""

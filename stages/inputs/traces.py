@@ -1,0 +1,134 @@
+"""Sentence-labelled traces, and the activations shortly before each sentence (appendix F.9)."""
+
+import json
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stages.data import Data, Record
+from stages.inputs.evaluation_cache import EvaluationCache, Passage, Reader
+from store import Store
+from tempbench.dictionaries import Dictionary
+from tempbench.errors import InputError, require
+from tempbench.lm.tokens import Tokens, tokenize
+
+VERSION = 1
+GAP = 8
+"""A window ends this many tokens before its sentence starts."""
+SPAN = 6
+"""The paper's offsets −13 to −8."""
+HISTORY = 10
+"""Positions kept before each sentence, by default: enough for TXC-pro."""
+BATCH = 128
+
+Sentences = list[tuple[int, bool | None]]
+
+
+def _sentences(record: Record, trace: str, label: str) -> Sentences:
+    """Each sentence's first character and its label."""
+    listed, found = record.values["sentences"] or [], []
+    shape = f"{record.where}: sentences must be a list of objects with start, end and {label}."
+    try:
+        listed = json.loads(listed) if isinstance(listed, str) else listed
+        fields = [(s["start"], s["end"], s[label], s.get("text")) for s in listed]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(shape) from error
+    for number, (start, end, value, text) in enumerate(fields, 1):
+        where = f"{record.where}, sentence {number}"
+        require(
+            type(start) is type(end) is int and 0 <= start < end <= len(trace),
+            f"{where} runs from {start!r} to {end!r}, but the trace has {len(trace)} characters. "
+            "Give whole offsets in characters, counted from 0.",
+        )
+        require(
+            text in (None, trace[start:end]),
+            f"{where}: its text is not what the trace holds from {start} to {end}. Count the "
+            "offsets in characters of the trace as it is saved.",
+        )
+        require(value in (0, 1, None), f"{where}: {label} must be true or false, not {value!r}.")
+        found.append((start, None if value is None else bool(value)))
+    return found
+
+
+def read_traces(
+    store: Store,
+    reader: Reader,
+    data: Data,
+    history: int = HISTORY,
+    columns: Sequence[str] = ("trace", "is_backtracking", "question_id"),
+) -> EvaluationCache:
+    """The traces alone, without their prompts. `columns` names the text, label and group.
+
+    A sentence is kept only if it has `history` real positions up to offset −8, so that all
+    dictionaries see the same sentences.
+    """
+    text, label, group = columns
+    lm = reader.lm
+
+    def traces() -> Iterator[tuple[str, str, Sentences]]:
+        for record in data.records([text, "sentences", group]):
+            require(record.text(group).strip(), f"{record.where} has no {group}. Fill it in.")
+            trace = record.text(text)
+            yield record.text(group).strip(), trace, _sentences(record, trace, label)
+
+    def passages(left_out: Counter[str]) -> Iterator[Passage]:
+        for question, trace, sentences in traces():
+            ids, spans = tokenize(lm.tokenizer, trace)
+            token_ends = [end for _, end in spans]
+            notes: dict[str, Any] = {"group": question, "ends": [], "labels": []}
+            for start, value in sentences:
+                end = bisect_right(token_ends, start) - GAP
+                if value is None:
+                    left_out["sentences without a label"] += 1
+                elif end < history:
+                    left_out[f"sentences with under {history + GAP} tokens before them"] += 1
+                elif end >= (lm.max_positions or len(ids)):
+                    left_out["sentences past the model's last position"] += 1
+                else:
+                    notes["ends"].append(end)
+                    notes["labels"].append(value)
+            left_out["traces without sentences"] += not sentences
+            if notes["ends"]:
+                length = max(notes["ends"]) + 1
+                yield Passage(trace, Tokens(ids[:length], spans[:length]), notes)
+
+    contents = ["traces", VERSION, history, list(columns), data.fingerprint(traces())]
+    return EvaluationCache(store, reader, data.label, contents, passages)
+
+
+def sentence_labels(
+    texts: EvaluationCache,
+) -> tuple[NDArray[np.bool_], NDArray[np.str_]]:
+    """Each kept sentence's label and question."""
+    pairs = [(label, notes["group"]) for notes in texts.notes for label in notes["labels"]]
+    return np.array([label for label, _ in pairs]), np.array([group for _, group in pairs])
+
+
+def sentence_windows(
+    texts: EvaluationCache, layers: Sequence[int], window: int = 1
+) -> Iterator[Tensor]:
+    """Blocks (sentences, positions, layers · d) that end at offset −8, in the labels' order.
+
+    They hold offsets −13 to −8, or more if `window`, at most the reading's history, is longer.
+    """
+    offsets = torch.arange(-max(window, SPAN), 0)
+    for notes, row in zip(texts.notes, texts.rows(layers), strict=True):
+        # Position p is stored at index p − 1.
+        places = torch.tensor(notes["ends"])[:, None] + offsets
+        assert places.min() >= 0
+        yield from (row.x[part] for part in places.split(BATCH))
+
+
+def sentence_codes(dictionary: Dictionary, windows: Tensor, pooled: bool = False) -> Tensor:
+    """(sentences, latents): the size of the code at offset −8 or, `pooled`, its peak from −13."""
+    c = dictionary.config
+    if c.sample_length and not pooled:
+        windows = windows[:, -c.window :]
+    codes = dictionary.encode(windows).to_dense().abs()
+    return codes.amax(1) if pooled else codes[:, -1]

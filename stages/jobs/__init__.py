@@ -1,0 +1,1 @@
+"""One job graph for sweeps, recipes, dry runs and several workers."""

@@ -1,0 +1,1 @@
+"""The evaluation suites, one to a file: a dictionary and activations in, scores out."""

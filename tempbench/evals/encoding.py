@@ -1,0 +1,56 @@
+"""From stored activations to one sparse row of features for each text."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, vstack
+from torch import Tensor
+
+from tempbench.dictionaries import Dictionary
+from tempbench.sparse import Codes
+
+BATCH_POSITIONS = 1024
+
+
+def filled(x: Tensor, window: int) -> Tensor:
+    """x (positions, width), with its first activation repeated until it holds one window."""
+    return torch.cat([x[:1].expand(max(0, window - len(x)), -1), x])
+
+
+def _batches(sequences: Iterable[Tensor], positions: int) -> Iterator[list[Tensor]]:
+    batch: list[Tensor] = []
+    for x in sequences:
+        batch.append(x)
+        if sum(map(len, batch)) >= positions:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def encode_each(dictionary: Dictionary, sequences: Iterable[Tensor]) -> Iterator[Codes]:
+    """Each sequence's codes (windows, latents). Every sequence must hold a window.
+
+    Short sequences are laid end to end for one large product, and the windows that span two are
+    dropped. A dictionary that reads all of a token's past gets them one at a time.
+    """
+    c = dictionary.config
+    for batch in _batches(sequences, BATCH_POSITIONS if c.sample_length else 1):
+        codes, start = dictionary.encode(torch.cat(batch)), 0
+        for x in batch:
+            yield codes.row_range(start, start + len(x) - c.window + 1)
+            start += len(x)
+
+
+def shuffled(windows: Tensor, generator: torch.Generator) -> Tensor:
+    """Windows (n, positions, width), each with its positions in a random order of its own."""
+    order = torch.rand(windows.shape[:2], generator=generator).argsort(1)
+    return windows[torch.arange(len(windows))[:, None], order]
+
+
+def sparse_rows(blocks: Iterable[Tensor]) -> Any:
+    """A CSR array of dense rows (latents,) or blocks (rows, latents), taken one at a time."""
+    parts = [csr_array(np.atleast_2d(block.cpu().numpy())) for block in blocks]
+    return vstack(parts, format="csr")

@@ -1,0 +1,1 @@
+"""The two causal studies, given functions that generate and grade text."""
