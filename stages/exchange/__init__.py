@@ -201,6 +201,7 @@ def import_run(store: Store, settings: Settings) -> Results:
             "arch": ARCH,
             "cache": cache.key,
             "variant": f"{ARCH} {as_text(shown)} method={VERSION} cache={cache.key}",
+            "options": {name: str(value) for name, value in shown.items()},
             "smoke": False,
         },
         inputs=[cache.key],

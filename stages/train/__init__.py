@@ -64,6 +64,7 @@ class _Run:
                 "arch": arch,
                 "cache": cache.key,
                 "variant": f"{config.variant} method={VERSION} cache={cache.key}",
+                "options": dict(word.split("=", 1) for word in config.variant.split()[1:]),
                 "smoke": t.steps < SMOKE_STEPS,
             },
             inputs=[cache.key],
