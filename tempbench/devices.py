@@ -9,17 +9,18 @@ from torch import Tensor
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_tenants: list[Callable[[], object]] = []
+_unloaders: list[Callable[[], object]] = []
 
 
-def make_room(release: Callable[[], object] | None = None) -> None:
-    """Unload the language model that is in memory, since it may not fit beside what comes next.
+def make_room(unload: Callable[[], object] | None = None) -> None:
+    """Unload the unloadable language model, if one is in memory, to free room for what follows.
 
-    A model that takes its place gives the function that will `release` it in turn.
+    A model that takes its place passes the function that will `unload` it in turn.
     """
-    while _tenants:
-        _tenants.pop()()
-    _tenants.extend(filter(None, [release]))
+    while _unloaders:
+        _unloaders.pop()()
+    if unload is not None:
+        _unloaders.append(unload)
 
 
 def default_device() -> torch.device:
@@ -31,7 +32,20 @@ def default_device() -> torch.device:
 
 
 @contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch's global generators inside the block, and restore them afterwards."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
 def threads(count: int) -> Iterator[None]:
+    """Run the block with this many CPU threads."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -41,7 +55,7 @@ def threads(count: int) -> Iterator[None]:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the CPU. Only from pinned memory does the host not wait for a GPU."""
+    """Copy a CPU tensor to a device, through pinned memory so that the host need not wait."""
     pinned = tensor.pin_memory() if device.type == "cuda" else tensor
     return pinned.to(device, non_blocking=True)
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -19,13 +20,13 @@ DRAFTS = ".partial"
 
 @contextmanager
 def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
-    """A place to write, which then takes the place of `path`.
+    """Give a temporary path to write to, and rename it to `path` when the block ends.
 
-    A folder has one writer at a time or, if `shared`, each of its files has.
+    A folder has one writer at a time. With `shared`, several may write different files in it.
     """
     # safetensors writes under a random name first, which a kill would leave behind for ever.
     # So drafts have a folder of their own, and the next write clears it.
-    drafts = path.parent / (DRAFTS + f"-{path.stem}" * shared)
+    drafts = path.parent / (f"{DRAFTS}-{path.stem}" if shared else DRAFTS)
     shutil.rmtree(drafts, ignore_errors=True)
     drafts.mkdir(parents=True)
     try:
@@ -50,8 +51,21 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], shared: bool = False) -> None:
+    """Write a safetensors file. Tensors that share memory, as tied weights do, are each written."""
+    separate, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
     with replacing(path, shared) as partial:
-        save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, partial)
+        save_file(separate, partial)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The bytes of a tensor's values, in row-major order, for hashing."""
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 @contextmanager

@@ -36,7 +36,7 @@ class Run:
         """The dictionary as it stood before the run's first step."""
         training = TrainConfig(**self.work.config["training"])
         sampler = samples(self.activations(), self.config, training)
-        return untrained(self.config, training, sampler).to(default_device())
+        return untrained(self.config, training, sampler).requires_grad_(False).to(default_device())
 
     def activations(self) -> Cache:
         """The layers of its cache that the dictionary reads."""

@@ -4,12 +4,13 @@ Position 0 of a model's input (BOS, or an attention sink) is never stored, so no
 sample it. `cache.json` is written last and marks the folder as complete.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ OUTLIER_FACTOR = 5
 MEDIAN_SAMPLE = 1 << 20
 SHARD_VALUES = 1 << 25
 """Activation values in a shard of one layer. It bounds memory and the work lost to a crash."""
+T = TypeVar("T")
 
 
 class Index(NamedTuple):
@@ -41,6 +43,18 @@ class Index(NamedTuple):
     spans: Tensor
     """(tokens, 2): each token's characters in its text."""
 
+    @staticmethod
+    def without_text(lengths: Sequence[int], first_row: int, held_out: Sequence[bool]) -> "Index":
+        """The index of consecutive sequences that came from no text. Their token ids are 0."""
+        return Index(
+            offsets=torch.tensor([0, *accumulate(lengths)]),
+            row_ids=torch.arange(first_row, first_row + len(lengths)),
+            held_out=torch.tensor(held_out),
+            first_ids=torch.zeros(len(lengths), dtype=torch.int32),
+            token_ids=torch.zeros(sum(lengths), dtype=torch.int32),
+            spans=torch.zeros(sum(lengths), 2, dtype=torch.int32),
+        )
+
 
 class Row(NamedTuple):
     """One sequence of a cache."""
@@ -52,11 +66,15 @@ class Row(NamedTuple):
     x: Tensor
     """(positions, layers · d) in float32."""
     outliers: Tensor
-    """(positions,)"""
+    """(positions,): whether a token's norm is above five times its layer's median."""
+    is_bos: Tensor
+    """(positions,): whether a token is BOS, with which some chat templates open every turn."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a whole cache holds: the content of `cache.json`."""
+
     format: int
     layers: list[int]
     d: int
@@ -80,7 +98,28 @@ def shard_path(folder: Path, layer: int, shard: int) -> Path:
     return folder / f"layer-{layer}" / f"shard-{shard:05}.safetensors"
 
 
+def in_shards(sequences: Iterable[T], length: Callable[[T], int], size: int) -> Iterator[list[T]]:
+    """Group consecutive sequences into shards, each closed once it has `size` tokens."""
+    shard: list[T] = []
+    tokens = 0
+    for sequence in sequences:
+        shard.append(sequence)
+        tokens += length(sequence)
+        if tokens >= size:
+            yield shard
+            shard, tokens = [], 0
+    if shard:
+        yield shard
+
+
+def shard_file(index: Index, activations: Tensor) -> dict[str, Tensor]:
+    """The tensors of one layer of one shard, from its activations (tokens, d)."""
+    norms = torch.linalg.vector_norm(activations, dim=1, dtype=torch.float32)
+    return {"activations": activations, "norms": norms, **index._asdict()}
+
+
 def is_complete(folder: Path) -> bool:
+    """Whether the folder holds a manifest, and every shard that it lists at full length."""
     if not intact(folder / MANIFEST):
         return False
     m = Manifest(**read_json(folder / MANIFEST))
@@ -103,9 +142,7 @@ def write_shard(
                 f"Layer {layer} reaches {activations.abs().max():.3g}, which overflows {dtype}. "
                 "Add --set dtype=bfloat16 (the same size) or --set dtype=float32."
             )
-        norms = torch.linalg.vector_norm(stored, dim=1, dtype=torch.float32)
-        tensors = {"activations": stored, "norms": norms, **index._asdict()}
-        write_tensors(shard_path(folder, layer, shard), tensors, shared=True)
+        write_tensors(shard_path(folder, layer, shard), shard_file(index, stored), shared=True)
 
 
 def _is_outlier(norms: Tensor, median: float) -> Tensor:
@@ -113,13 +150,17 @@ def _is_outlier(norms: Tensor, median: float) -> Tensor:
     return norms > (OUTLIER_FACTOR * median or torch.inf)
 
 
-def write_manifest(
-    folder: Path, layers: Sequence[int], shards: int, bos_id: int | None, about: Mapping[str, Any]
+def measure(
+    file: Callable[[int, int], dict[str, Tensor]],
+    layers: Sequence[int],
+    shards: int,
+    bos_id: int | None,
+    about: Mapping[str, Any],
 ) -> Manifest:
-    """Count what the shards hold, and mark the cache as complete."""
+    """Count what a cache holds. `file(layer, shard)` gives the tensors of one of its files."""
 
     def each(layer: int, name: str) -> Iterator[Tensor]:
-        return (read_tensors(shard_path(folder, layer, s))[name] for s in range(shards))
+        return (file(layer, shard)[name] for shard in range(shards))
 
     tokens = sum(len(norms) for norms in each(layers[0], "norms"))
     stride = -(-tokens // MEDIAN_SAMPLE)
@@ -127,7 +168,7 @@ def write_manifest(
         torch.cat([norms[::stride].clone() for norms in each(layer, "norms")]).median().item()
         for layer in layers
     ]
-    manifest = Manifest(
+    return Manifest(
         format=FORMAT,
         layers=list(layers),
         d=next(each(layers[0], "activations")).shape[1],
@@ -143,33 +184,53 @@ def write_manifest(
         ],
         about=dict(about),
     )
+
+
+def write_manifest(
+    folder: Path, layers: Sequence[int], shards: int, bos_id: int | None, about: Mapping[str, Any]
+) -> Manifest:
+    """Count what the folder's shards hold, and mark the cache as complete."""
+
+    def file(layer: int, shard: int) -> dict[str, Tensor]:
+        return read_tensors(shard_path(folder, layer, shard))
+
+    manifest = measure(file, layers, shards, bos_id, about)
     write_json(folder / MANIFEST, asdict(manifest))
     return manifest
 
 
 class Shard:
-    """Some layers of one shard, memory-mapped."""
+    """Some layers of one shard. Those from a folder are memory-mapped."""
 
-    def __init__(self, files: list[dict[str, Tensor]], medians: list[float]) -> None:
-        self._files, self._medians = files, medians
+    def __init__(
+        self, files: list[dict[str, Tensor]], medians: list[float], bos_id: int | None
+    ) -> None:
+        self._files, self._medians, self._bos_id = files, medians, bos_id
         self.index = Index(*(files[0][name] for name in Index._fields))
-        self.dtype = files[0]["activations"].dtype
+        self.activations = [file["activations"] for file in files]
+        """(tokens, d) for each layer."""
+        self.dtype = self.activations[0].dtype
 
     def outliers(self) -> Tensor:
         """(tokens,): whether a token is an outlier in any of the layers."""
         pairs = zip(self._files, self._medians, strict=True)
         return torch.stack([_is_outlier(file["norms"], median) for file, median in pairs]).any(0)
 
+    def is_bos(self) -> Tensor:
+        """(tokens,): whether a token is BOS."""
+        if self._bos_id is None:
+            return torch.zeros_like(self.index.token_ids, dtype=torch.bool)
+        return self.index.token_ids == self._bos_id
+
     def take(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
-        """(len(tokens), layers · d), in the stored dtype."""
-        layers = [file["activations"] for file in self._files]
-        if len(layers) == 1:
-            return torch.index_select(layers[0], 0, tokens, out=out)
-        return torch.cat([layer.index_select(0, tokens) for layer in layers], 1, out=out)
+        """The activations of these tokens, as (len(tokens), layers · d) in the stored dtype."""
+        if len(self.activations) == 1:
+            return torch.index_select(self.activations[0], 0, tokens, out=out)
+        return torch.cat([layer.index_select(0, tokens) for layer in self.activations], 1, out=out)
 
 
 class Cache:
-    """Some layers of a complete cache; by default all of them."""
+    """A complete cache in a folder, opened at some of its layers; by default all of them."""
 
     def __init__(self, folder: Path, layers: Sequence[int] | None = None) -> None:
         require(
@@ -178,17 +239,32 @@ class Cache:
         )
         content = read_json(folder / MANIFEST)
         require(content["format"] <= FORMAT, f"{folder} is from a newer TempBench. Upgrade.")
-        self.folder, self.manifest = folder, Manifest(**content)
-        self.layers = list(self.manifest.layers if layers is None else layers)
+        self.folder = folder
+        self.manifest = Manifest(**content)
+        self._open(self.manifest.layers if layers is None else layers)
+
+    def _open(self, layers: Sequence[int]) -> None:
+        self.layers = list(layers)
         require(
-            set(self.layers) <= set(self.manifest.layers),
+            self.layers and set(self.layers) <= set(self.manifest.layers),
             f"Layers {self.layers} are needed, but the cache holds {self.manifest.layers}.",
         )
 
+    def at(self, layers: Sequence[int]) -> Self:
+        """The same cache, opened at other layers."""
+        other = copy(self)
+        vars(other).pop("shards", None)
+        other._open(layers)
+        return other
+
+    def file(self, layer: int, shard: int) -> dict[str, Tensor]:
+        """The tensors of one layer of one shard."""
+        return read_tensors(shard_path(self.folder, layer, shard))
+
     def shard(self, number: int) -> Shard:
         medians = dict(zip(self.manifest.layers, self.manifest.median_norms, strict=True))
-        files = [read_tensors(shard_path(self.folder, layer, number)) for layer in self.layers]
-        return Shard(files, [medians[layer] for layer in self.layers])
+        files = [self.file(layer, number) for layer in self.layers]
+        return Shard(files, [medians[layer] for layer in self.layers], self.manifest.bos_id)
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -198,9 +274,15 @@ class Cache:
         """The sequences of one split, or of both, in order. One shard is mapped at a time."""
         for number in range(self.manifest.shards):
             shard = self.shard(number)
-            index, outliers = shard.index, shard.outliers()
+            index, outliers, is_bos = shard.index, shard.outliers(), shard.is_bos()
             for i, (a, b) in enumerate(pairwise(index.offsets.tolist())):
                 if held_out is None or held_out == bool(index.held_out[i]):
-                    ids = int(index.row_ids[i]), int(index.first_ids[i])
-                    x = shard.take(torch.arange(a, b)).float()
-                    yield Row(*ids, index.token_ids[a:b], index.spans[a:b], x, outliers[a:b])
+                    yield Row(
+                        row_id=int(index.row_ids[i]),
+                        first_id=int(index.first_ids[i]),
+                        token_ids=index.token_ids[a:b],
+                        spans=index.spans[a:b],
+                        x=shard.take(torch.arange(a, b)).float(),
+                        outliers=outliers[a:b],
+                        is_bos=is_bos[a:b],
+                    )

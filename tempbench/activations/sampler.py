@@ -13,37 +13,40 @@ from tempbench.devices import send
 
 
 class Batch(NamedTuple):
+    """The samples of one training step."""
+
     x: Tensor
     """(samples, positions, layers · d) in float32."""
     lengths: Tensor | None = None
     """(samples,), on the CPU, for whole sequences. Positions past a length are filler."""
 
     def mask(self) -> Tensor:
-        """(samples, positions): the real positions."""
+        """(samples, positions): true at the real positions, and false at filler."""
         count, length, _ = self.x.shape
         lengths = torch.full((count,), length) if self.lengths is None else self.lengths
         return send(torch.arange(length) < lengths[:, None], self.x.device)
 
     def tokens(self) -> int:
+        """The number of real positions."""
         count, length, _ = self.x.shape
         return count * length if self.lengths is None else int(self.lengths.sum())
 
 
 class Picks(NamedTuple):
+    """Where the samples of a batch lie in the cache."""
+
     tokens: NDArray[np.int64]
     """(samples, positions), counted through all shards. The samples are in order."""
     lengths: Tensor | None
 
 
 def _stretches(
-    shard: Shard, held_out: bool, skip_outliers: bool, bos_id: int | None
+    shard: Shard, held_out: bool, skip_outliers: bool
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Start and length of each longest stretch of usable tokens within one sequence."""
     index = shard.index
     usable = (index.held_out == held_out).repeat_interleave(index.offsets.diff())
-    if bos_id is not None:
-        # Some chat templates open every turn with BOS.
-        usable &= index.token_ids != bos_id
+    usable &= ~shard.is_bos()
     if skip_outliers:
         usable &= ~shard.outliers()
     joined = torch.zeros(len(usable) + 1, dtype=torch.bool)
@@ -63,10 +66,12 @@ class Sampler:
     def __init__(
         self, cache: Cache, length: int | None, held_out: bool = False, skip_outliers: bool = False
     ) -> None:
-        self.shards, self._length = cache.shards, length
-        self.width, self.dtype = cache.manifest.d * len(cache.layers), self.shards[0].dtype
+        self.shards = cache.shards
+        self.width = cache.manifest.d * len(cache.layers)
+        self.dtype = self.shards[0].dtype
+        self._length = length
         self.offsets = np.cumsum([0, *(len(shard.index.token_ids) for shard in self.shards)])
-        found = [_stretches(s, held_out, skip_outliers, cache.manifest.bos_id) for s in self.shards]
+        found = [_stretches(shard, held_out, skip_outliers) for shard in self.shards]
         starts, lengths = zip(*found, strict=True)
         self._starts = np.concatenate([*map(np.add, starts, self.offsets)])
         self._lengths = np.concatenate(lengths)
@@ -78,6 +83,7 @@ class Sampler:
         return int(self._edges[-1])
 
     def pick(self, count: int, rng: np.random.Generator) -> Picks:
+        """Choose `count` samples, without reading their activations."""
         picks = np.sort(rng.integers(len(self), size=count))
         stretch = np.searchsorted(self._edges, picks, side="right") - 1
         first = self._starts[stretch] + picks - self._edges[stretch]
@@ -88,7 +94,7 @@ class Sampler:
         return Picks(first[:, None] + steps, torch.from_numpy(lengths))
 
     def gather(self, tokens: NDArray[np.int64], pin: bool = False) -> Tensor:
-        """(samples, positions, width) in the stored dtype, on the CPU."""
+        """Read the picked tokens, as (samples, positions, width) in the stored dtype."""
         x = torch.empty(*tokens.shape, self.width, dtype=self.dtype, pin_memory=pin)
         bounds = pairwise(np.searchsorted(tokens[:, 0], self.offsets).tolist())
         for shard, offset, (a, b) in zip(self.shards, self.offsets[:-1], bounds, strict=True):
@@ -99,5 +105,6 @@ class Sampler:
     def draw(
         self, count: int, rng: np.random.Generator, device: torch.device | str = "cpu"
     ) -> Batch:
+        """Choose `count` samples and read them onto the device."""
         tokens, lengths = self.pick(count, rng)
         return Batch(self.gather(tokens).to(device).float(), lengths)

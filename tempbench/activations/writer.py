@@ -1,7 +1,7 @@
 """Fills a cache from a model, one shard at a time."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
@@ -16,6 +16,7 @@ from tempbench.activations.cache import (
     SHARD_VALUES,
     Index,
     Manifest,
+    in_shards,
     shard_path,
     write_manifest,
     write_shard,
@@ -37,19 +38,6 @@ class Entry(NamedTuple):
     @property
     def stored(self) -> int:
         return len(self.tokens.ids) - self.start
-
-
-def _shards(entries: Iterable[Entry], tokens: int) -> Iterator[list[Entry]]:
-    shard: list[Entry] = []
-    size = 0
-    for entry in entries:
-        shard.append(entry)
-        size += entry.stored
-        if size >= tokens:
-            yield shard
-            shard, size = [], 0
-    if shard:
-        yield shard
 
 
 def _index(shard: list[Entry]) -> Index:
@@ -92,20 +80,21 @@ class CacheWriter:
     layers: Sequence[int]
     dtype: str
     lock: Callable[[int], BaseFileLock]
-    """The claim on the shard of this number."""
+    """Gives the lock on the shard of this number."""
 
     def size(self, tokens: int) -> int:
-        """Bytes on disk."""
+        """The bytes that this many tokens take on disk."""
         vector = self.lm.d * (4 if self.dtype == "float32" else 2)
         return tokens * len(self.layers) * (vector + 16)
 
     def fill(self, folder: Path, advance: Callable[[int], object] = lambda sequences: None) -> int:
-        """Make the shards that are missing, and wait for those of others. Returns their number."""
+        """Write the missing shards, wait for other processes' ones, and return the count."""
 
         def settled(number: int, shard: list[Entry], wait: bool) -> bool:
-            with ExitStack() as claim:
+            """Write the shard if it is missing. False means that another process has its lock."""
+            with ExitStack() as held:
                 try:
-                    claim.enter_context(self.lock(number).acquire(blocking=wait))
+                    held.enter_context(self.lock(number).acquire(blocking=wait))
                 except Timeout:
                     return False
                 if intact(*(shard_path(folder, layer, number) for layer in self.layers)):
@@ -117,7 +106,8 @@ class CacheWriter:
 
         others: list[tuple[int, list[Entry]]] = []
         count = 0
-        for count, shard in enumerate(_shards(self.entries(), SHARD_VALUES // self.lm.d), 1):
+        shards = in_shards(self.entries(), lambda entry: entry.stored, SHARD_VALUES // self.lm.d)
+        for count, shard in enumerate(shards, 1):
             others = [o for o in [*others, (count - 1, shard)] if not settled(*o, wait=False)]
         for other in others:
             settled(*other, wait=True)

@@ -12,8 +12,9 @@ from tempbench.dictionaries.stacked import Stacked, StackedConfig
 from tempbench.dictionaries.tfa import TFA, TFAConfig
 from tempbench.dictionaries.tsae import TSAE, TSAEConfig
 from tempbench.dictionaries.txc_pro import TXCPro, TXCProConfig
+from tempbench.errors import require
 
-__all__ = ["FAMILIES", "Dictionary", "DictionaryConfig", "build", "family_of"]
+__all__ = ["FAMILIES", "Dictionary", "DictionaryConfig", "build", "family_of", "is_custom"]
 
 
 class Family(NamedTuple):
@@ -31,8 +32,26 @@ FAMILIES = {
 }
 
 
+def is_custom(source: Dictionary | DictionaryConfig) -> bool:
+    """Whether a dictionary or a config is of a user's own class, which `build` cannot make."""
+    if isinstance(source, Dictionary):
+        return (type(source.config), type(source)) not in FAMILIES.values()
+    return all(type(source) is not family.config for family in FAMILIES.values())
+
+
 def family_of(config: DictionaryConfig) -> str:
-    return next(name for name, family in FAMILIES.items() if type(config) is family.config)
+    """The name of the one family that has this class of config."""
+    kind = type(config).__name__
+    names = [name for name, family in FAMILIES.items() if type(config) is family.config]
+    require(
+        names,
+        f"No built-in family has a {kind}. Pass an instance of your Dictionary subclass instead.",
+    )
+    require(
+        len(names) == 1,
+        f"The families {' and '.join(names)} share {kind}. Give each a config class of its own.",
+    )
+    return names[0]
 
 
 def build(config: DictionaryConfig, seed: int = 0) -> Dictionary:

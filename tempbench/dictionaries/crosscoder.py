@@ -11,7 +11,8 @@ from torch.nn.functional import normalize
 
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries import anti_dead
-from tempbench.dictionaries.base import Dictionary, DictionaryConfig, Loss, Output, in_chunks
+from tempbench.dictionaries.base import DictionaryConfig, Loss
+from tempbench.dictionaries.linear import LinearDictionary
 from tempbench.errors import require_positive
 from tempbench.sparse import Codes, ops, selection
 
@@ -54,7 +55,7 @@ class Encoded(NamedTuple):
     """The dead latents' decoding (rows, slots, d_in), if any may be dead and AuxK is on."""
 
 
-class Crosscoder(Dictionary):
+class Crosscoder(LinearDictionary):
     """With the slots of a window concatenated into x,
 
         z = select(x · W_encᵀ + b_enc)      x̂ = z · W_dec + b_dec
@@ -65,7 +66,6 @@ class Crosscoder(Dictionary):
     """
 
     config: CrosscoderConfig
-    b_dec: Tensor
     threshold: Tensor
     steps: Tensor
 
@@ -80,9 +80,6 @@ class Crosscoder(Dictionary):
         self.dead = anti_dead.DeadLatents(c.d_sae, c.dead_threshold)
         self.register_buffer("threshold", torch.tensor(0.0))
         self.register_buffer("steps", torch.tensor(0))
-
-    def slabs(self) -> Tensor:
-        return self.W_dec.detach().view(-1, self.config.slots, self.config.d_in)
 
     def encoder_rows(self) -> Tensor:
         return self.W_enc.detach()
@@ -101,21 +98,10 @@ class Crosscoder(Dictionary):
     def _input(self, windows: Tensor) -> Tensor:
         return (windows - self.b_dec if self.config.subtract_bias else windows).flatten(1)
 
-    def _decode(self, codes: Codes) -> Tensor:
-        return ops.decode(codes, self.W_dec).view(-1, *self.b_dec.shape) + self.b_dec
-
-    def _encode(self, x: Tensor) -> Codes:
-        c = self.config
-        select = partial(selection.top_k, k=c.budget)
-        if c.selection == "batch-topk" and self.steps > 0:
-            select = partial(selection.above, threshold=self.threshold)
-        encode = partial(ops.encode, weight=self.W_enc, bias=self.b_enc, select=select)
-        windows = self.windows(x).flatten(0, 1)
-        return in_chunks(lambda part: encode(self._input(part))[0], windows, c.d_sae)
-
-    def _reconstruct(self, x: Tensor) -> Output:
-        codes = self._encode(x)
-        return Output(codes, self._decode(codes))
+    def _select(self, pre: Tensor) -> Codes:
+        if self.config.selection == "batch-topk" and self.steps > 0:
+            return selection.above(pre, self.threshold)
+        return selection.top_k(pre, self.config.budget)
 
     def _training_codes(
         self, x: Tensor, k: int, watch: Tensor | None = None
@@ -124,7 +110,7 @@ class Crosscoder(Dictionary):
         return ops.encode(x, self.W_enc, self.b_enc, partial(rule, k=k), watch)
 
     def _encode_and_count(self, x: Tensor, k: int, tokens: int) -> Encoded:
-        """Training codes of x (rows, width), which also move the dead count and threshold."""
+        """Encode x (rows, width) for training, and update the dead count and the threshold."""
         c = self.config
         at_risk = self.dead.at_risk(tokens) if c.aux_weight else None
         codes, pre = self._training_codes(x, k, at_risk)
@@ -169,7 +155,7 @@ class Crosscoder(Dictionary):
         c = self.config
         if not c.resample_every or step == 0 or step % c.resample_every:
             return
-        fired = self._encode(draw(RESAMPLE_WINDOWS).x[:, : c.window]).fired()
+        fired = self.encode_sequences(draw(RESAMPLE_WINDOWS).x[:, : c.window]).fired()
         chosen = (~fired).nonzero()[: c.d_sae // 2, 0]
         others = torch.ones_like(fired).index_fill_(0, chosen, False)
         directions = torch.randn(len(chosen), self.W_enc.shape[1], generator=generator)

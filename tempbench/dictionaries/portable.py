@@ -1,7 +1,6 @@
 """The form in which dictionaries pass between TempBench and other tools."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import torch
@@ -11,16 +10,17 @@ from torch.nn.functional import normalize
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries.anti_dead import geometric_median
 from tempbench.dictionaries.base import (
-    CHUNK_FLOATS,
     Dictionary,
     DictionaryConfig,
     Loss,
     Output,
-    in_chunks,
 )
 from tempbench.dictionaries.crosscoder import Crosscoder
+from tempbench.dictionaries.linear import LinearDictionary
+from tempbench.dictionaries.tsae import TSAE
+from tempbench.dictionaries.txc_pro import TXCPro
 from tempbench.errors import InputError, require
-from tempbench.sparse import Codes, ops, selection
+from tempbench.sparse import Codes, selection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +33,11 @@ class PortableConfig(DictionaryConfig):
     """Take each activation's mean over its d_in entries off the input, and add it to x̂."""
 
 
-class Portable(Dictionary):
-    """With the slots of a window concatenated into x,
+class Portable(LinearDictionary):
+    """A linear dictionary that selects by TopK, or by a threshold for each latent.
 
-        z = select(x · W_encᵀ + b_enc)      x̂ = z · W_dec + b_dec
-
-    A threshold for each latent covers ReLU (zero), BatchTopK (one value), JumpReLU and gated SAEs.
+    The thresholds cover ReLU (zero), BatchTopK (one value), JumpReLU and gated SAEs. If it is
+    `centred`, `decode` gives a centred activation, since the codes do not hold the mean.
     """
 
     config: PortableConfig
@@ -48,13 +47,11 @@ class Portable(Dictionary):
         super().__init__()
         self.config = c = config
         draw = torch.empty(c.d_sae, c.slots * c.d_in).uniform_(-1, 1, generator=generator)
-        self.W_enc, self.W_dec = nn.Parameter(normalize(draw)), nn.Parameter(normalize(draw))
+        self.W_enc = nn.Parameter(normalize(draw))
+        self.W_dec = nn.Parameter(normalize(draw))
         self.b_enc = nn.Parameter(torch.zeros(c.d_sae))
         self.b_dec = nn.Parameter(torch.zeros(c.slots * c.d_in))
         self.register_buffer("threshold", torch.zeros(c.d_sae))
-
-    def slabs(self) -> Tensor:
-        return self.W_dec.detach().view(-1, self.config.slots, self.config.d_in)
 
     def encoder_rows(self) -> Tensor:
         return self._centre(self.W_enc.detach().view_as(self.slabs()))
@@ -66,20 +63,15 @@ class Portable(Dictionary):
     def _input(self, windows: Tensor) -> Tensor:
         return self._centre(windows) - (self.b_dec if self.config.subtract_bias else 0)
 
-    def _encode(self, x: Tensor) -> Codes:
-        c = self.config
-        select = partial(selection.top_k, k=c.budget)
-        if c.selection == "threshold":
-            select = partial(selection.above, threshold=self.threshold)
-        encode = partial(ops.encode, weight=self.W_enc, bias=self.b_enc, select=select)
-        windows = self.windows(x).flatten(0, 1)
-        return in_chunks(lambda part: encode(self._input(part))[0], windows, c.d_sae)
+    def _select(self, pre: Tensor) -> Codes:
+        if self.config.selection == "threshold":
+            return selection.above(pre, self.threshold)
+        return selection.top_k(pre, self.config.budget)
 
-    def _reconstruct(self, x: Tensor) -> Output:
-        c, codes = self.config, self._encode(x)
-        x_hat = (ops.decode(codes, self.W_dec) + self.b_dec).view(-1, c.slots, c.d_in)
-        if c.centred:
-            x_hat += self.windows(x).flatten(0, 1).mean(-1, keepdim=True)
+    def reconstruct_sequences(self, x: Tensor) -> Output:
+        codes, x_hat, _ = super().reconstruct_sequences(x)
+        if self.config.centred:
+            x_hat = x_hat + self.windows(x).flatten(0, 1).mean(-1, keepdim=True)
         return Output(codes, x_hat)
 
     @torch.no_grad()
@@ -87,7 +79,7 @@ class Portable(Dictionary):
         """For the untrained control: random atoms that fire k_pos times a position."""
         c, windows = self.config, self.windows(batch.x)[:, 0]
         self.b_dec.copy_(geometric_median(self._centre(windows)))
-        pre = self._input(windows[: max(1, CHUNK_FLOATS // c.d_sae)]) @ self.W_enc.T
+        pre = self._input(windows[: self._chunk_rows()]) @ self.W_enc.T
         self.threshold.fill_(selection.batch_top_k(pre, c.budget).values.min())
 
     def loss(self, batch: Batch, generator: Generator) -> Loss:
@@ -101,12 +93,14 @@ class Portable(Dictionary):
             "unit_decoder out.",
         )
         norms = self.W_dec.norm(dim=1).clamp(min=1e-12)
-        self.W_enc.data, self.W_dec.data = self.W_enc * norms[:, None], self.W_dec / norms[:, None]
-        self.b_enc.data, self.threshold = self.b_enc * norms, self.threshold * norms
+        self.W_enc.data = self.W_enc * norms[:, None]
+        self.W_dec.data = self.W_dec / norms[:, None]
+        self.b_enc.data = self.b_enc * norms
+        self.threshold = self.threshold * norms
 
 
 def portable(config: PortableConfig, **tensors: Tensor) -> Portable:
-    """From `W_enc` and `W_dec` (d_sae, width), `b_enc`, `b_dec` and perhaps `threshold`."""
+    """Build one from `W_enc`, `W_dec` (d_sae, width), `b_enc`, `b_dec` and any `threshold`."""
     with torch.device("meta"):
         made = Portable(config, Generator())
     # Other tools apply ReLU as well, so a negative threshold acts as zero.
@@ -120,7 +114,8 @@ def as_portable(dictionary: Dictionary, tool: str) -> Portable:
     """The same function in the portable form, for handing to `tool`."""
     if isinstance(dictionary, Portable):
         return dictionary
-    if not isinstance(dictionary, Crosscoder):
+    # A user's subclass of Crosscoder may select its latents in any way.
+    if not isinstance(dictionary, Crosscoder) or type(dictionary) not in (Crosscoder, TSAE, TXCPro):
         raise InputError(
             f"{tool} selects latents once, from one linear map of its input. A "
             f"{type(dictionary).__name__} dictionary does not, so its codes would change. Load it "

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from tempbench.activations.sampler import Batch
-from tempbench.dictionaries.base import Dictionary, Loss, Output
+from tempbench.dictionaries.base import Dictionary, Loss
 from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
 from tempbench.sparse import Codes
 
@@ -42,17 +42,18 @@ class Stacked(Dictionary):
         count = x.shape[1] - self.config.window + 1
         return [(sae, x[:, slot : slot + count]) for slot, sae in enumerate(self.saes)]
 
-    def _side_by_side(self, parts: list[Codes]) -> Codes:
+    def encode_windows(self, windows: Tensor) -> Codes:
+        slots = windows.chunk(self.config.window, 1)
+        parts = [sae.encode_windows(x) for sae, x in zip(self.saes, slots, strict=True)]
         moved = [replace(z, indices=z.indices + i * z.n_latents) for i, z in enumerate(parts)]
-        return Codes.join(moved, (parts[0].n_rows, self.config.n_latents))
+        return Codes.join(moved, (len(windows), self.config.n_latents))
 
-    def _encode(self, x: Tensor) -> Codes:
-        return self._side_by_side([sae._encode(part) for sae, part in self._by_slot(x)])
-
-    def _reconstruct(self, x: Tensor) -> Output:
-        outputs = [sae._reconstruct(part) for sae, part in self._by_slot(x)]
-        codes = self._side_by_side([output.codes for output in outputs])
-        return Output(codes, torch.cat([output.reconstruction for output in outputs], 1))
+    def decode_windows(self, codes: Codes) -> Tensor:
+        width = self.config.d_sae
+        slots = codes.indices // width
+        local = replace(codes, indices=codes.indices - slots * width, shape=(codes.n_rows, width))
+        parts = [sae.decode_windows(local.where(slots == i)) for i, sae in enumerate(self.saes)]
+        return torch.cat(parts, 1)
 
     def slabs(self) -> Tensor:
         blocks = torch.block_diag(*(sae.W_dec.detach() for sae in self.saes))

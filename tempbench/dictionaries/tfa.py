@@ -1,7 +1,7 @@
 """The temporal feature analyzer of Lubana et al. (2025)."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -102,7 +102,7 @@ class TFA(Dictionary):
         return torch.relu(self.output(mixed.transpose(1, 2).flatten(2)))
 
     def _analyse(self, x: Tensor) -> tuple[Tensor, Codes, Tensor]:
-        """The predicted code, the novel code, and the reconstruction of scale · x."""
+        """From x (sequences, positions, d_in): the predicted code, the novel one and scale · x̂."""
         c = self.config
         y, gain = self.scale * x - self.b_dec, 1 / (4 * c.d_in)
         q = self._attend((gain * y @ self.W_dec.T).relu())
@@ -113,20 +113,25 @@ class TFA(Dictionary):
         novel, _ = ops.encode(surprise, self.W_dec, y.new_zeros(c.d_sae), select)
         return alpha * q, novel, alpha * v + ops.decode(novel, self.W_dec).view_as(y) + self.b_dec
 
-    def _reconstruct(self, x: Tensor) -> Output:
+    def reconstruct_sequences(self, x: Tensor) -> Output:
         size = max(1, CHUNK_FLOATS // (x.shape[1] * self.config.d_sae))
         wholes, novels, values = [], [], []
-        for i, chunk in enumerate(x.split(size)):
+        for chunk in x.split(size):
             predicted, novel, scaled = self._analyse(chunk)
-            whole = Codes.from_dense(predicted.flatten(0, 1) + novel.to_dense())
-            wholes.append(replace(whole, rows=whole.rows + i * size * x.shape[1]))
-            novels.append(replace(novel, rows=novel.rows + i * size * x.shape[1]))
-            values.append(scaled / self.scale)
-        shape = (x.shape[0] * x.shape[1], self.config.d_sae)
-        return Output(Codes.join(wholes, shape), torch.cat(values), Codes.join(novels, shape))
+            wholes.append(Codes.from_dense(predicted.flatten(0, 1) + novel.to_dense()))
+            novels.append(novel)
+            values.append(scaled.flatten(0, 1)[:, None] / self.scale)
+        return Output(Codes.cat(wholes), torch.cat(values), Codes.cat(novels))
 
-    def _encode(self, x: Tensor) -> Codes:
-        return self._reconstruct(x).codes
+    def encode_sequences(self, x: Tensor) -> Codes:
+        return self.reconstruct_sequences(x).codes
+
+    def encode_windows(self, windows: Tensor) -> Codes:
+        """Encode each token (n, 1, d_in) as a sequence of its own, with no past."""
+        return self.encode_sequences(windows)
+
+    def decode_windows(self, codes: Codes) -> Tensor:
+        return (ops.decode(codes, self.W_dec) + self.b_dec)[:, None] / self.scale
 
     def loss(self, batch: Batch, generator: Generator) -> Loss:
         errors = (self._analyse(batch.x)[2] - self.scale * batch.x).square().sum(-1)

@@ -4,10 +4,44 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import EllipsisType
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from tempbench.errors import InputError
+
+
+def _occurrences(owners: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """Every pair (e, p) with owners[e] == chosen[p], as a tensor of e and a tensor of p."""
+    ordered, order = chosen.contiguous().sort()
+    first = torch.searchsorted(ordered, owners.contiguous())
+    counts = torch.searchsorted(ordered, owners.contiguous(), right=True) - first
+    entries = torch.repeat_interleave(counts)
+    steps = torch.arange(len(entries), device=owners.device) - (counts.cumsum(0) - counts)[entries]
+    return entries, order[first[entries] + steps]
+
+
+def _split_key(key: tuple[Any, ...], ndim: int) -> tuple[tuple[Any, ...] | None, Any]:
+    """An index's part for the leading axes and its part for the last axis.
+
+    The first is None where the two cannot be applied one after the other.
+    """
+    plain = slice | EllipsisType | None
+    parts = [part if isinstance(part, plain) else torch.as_tensor(part) for part in key]
+    arrays = [part for part in parts if isinstance(part, Tensor)]
+    axes = sum(isinstance(part, slice) for part in parts)
+    axes += sum(part.ndim if part.dtype == torch.bool else 1 for part in arrays)
+    if key and key[-1] is Ellipsis and axes == ndim:
+        return _split_key(key[:-1], ndim)
+    if not key or key[-1] is Ellipsis or (axes < ndim and all(p is not Ellipsis for p in key)):
+        return key, slice(None)
+    last, lists = parts[-1], sum(part.ndim > 0 for part in arrays)
+    if last is None or (isinstance(last, Tensor) and last.ndim and (last.ndim > 1 or lists > 1)):
+        return None, None
+    return key[:-1], key[-1]
 
 
 @dataclass(frozen=True)
@@ -16,6 +50,9 @@ class Codes:
 
     Entry e puts `values[e]` at latent `indices[e]` of row `rows[e]`, where rows count through
     the leading axes. A row has any number of entries. An entry of value zero counts as absent.
+
+    Indexing agrees with the dense tensor. It gives Codes, except that an integer on the last axis
+    gives that latent's values as a dense tensor.
     """
 
     rows: Tensor
@@ -25,13 +62,14 @@ class Codes:
 
     @staticmethod
     def from_dense(dense: Tensor) -> Codes:
+        """The non-zero entries of a tensor (..., latents)."""
         flat = dense.reshape(-1, dense.shape[-1])
         rows, indices = flat.nonzero(as_tuple=True)
         return Codes(rows, indices, flat[rows, indices], tuple(dense.shape))
 
     @staticmethod
     def from_rows(indices: Tensor, values: Tensor, n_latents: int) -> Codes:
-        """From the same number of entries in each row: both are (rows, k)."""
+        """Codes (rows, latents) with k entries in each row, from indices and values (rows, k)."""
         rows = torch.arange(len(values), device=values.device)[:, None].expand_as(values)
         return Codes(rows.flatten(), indices.flatten(), values.flatten(), (len(values), n_latents))
 
@@ -45,6 +83,15 @@ class Codes:
             shape,
         )
 
+    @staticmethod
+    def cat(parts: Sequence[Codes]) -> Codes:
+        """The rows of all parts, one part after another, as (rows, latents)."""
+        moved, start = [], 0
+        for part in parts:
+            moved.append(replace(part, rows=part.rows + start))
+            start += part.n_rows
+        return Codes.join(moved, (start, parts[0].n_latents))
+
     @property
     def n_rows(self) -> int:
         return math.prod(self.shape[:-1])
@@ -53,7 +100,39 @@ class Codes:
     def n_latents(self) -> int:
         return self.shape[-1]
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        key = key if isinstance(key, tuple) else (key,)
+        device = self.rows.device
+        all_rows = torch.arange(self.n_rows, device=device).view(self.shape[:-1])
+        all_latents = torch.arange(self.n_latents, device=device)
+        leading, last = _split_key(key, len(self.shape))
+        if leading is None:
+            # The key pairs rows with latents, so it picks single values.
+            rows, row = all_rows[..., None].expand(self.shape)[key].unique(return_inverse=True)
+            latents, latent = all_latents.expand(self.shape)[key].unique(return_inverse=True)
+            return Codes.from_dense(self._take(rows, latents).to_dense()[row, latent])
+        latents = all_latents[last]
+        taken = self._take(all_rows[leading], latents.reshape(-1))
+        return taken if latents.ndim else taken.to_dense()[..., 0]
+
+    def _take(self, rows: Tensor, latents: Tensor) -> Codes:
+        """The given rows (any shape) and latents (count,), as (*rows.shape, count)."""
+        entries, new_rows = _occurrences(self.rows, rows.flatten())
+        kept, indices = _occurrences(self.indices[entries], latents)
+        shape = (*rows.shape, len(latents))
+        return Codes(new_rows[kept], indices, self.values[entries[kept]], shape)
+
+    def to(self, device: torch.device | str) -> Codes:
+        """The same codes on another device."""
+        return Codes(
+            self.rows.to(device), self.indices.to(device), self.values.to(device), self.shape
+        )
+
     def to_dense(self) -> Tensor:
+        """The whole array (..., latents), zeros included."""
         dense = self.values.new_zeros(self.n_rows * self.n_latents)
         places = self.indices.add(self.rows, alpha=self.n_latents)
         return dense.index_add_(0, places, self.values).view(self.shape)
@@ -64,13 +143,27 @@ class Codes:
         values = self.values.index_select(0, kept)
         return Codes(self.rows[kept], self.indices[kept], values, self.shape)
 
+    def places(self) -> tuple[Tensor | int, Tensor]:
+        """Each entry's sequence, and its row within it, for codes (..., rows, latents)."""
+        if len(self.shape) < 2:
+            raise InputError(f"Give codes of shape (..., windows, latents), not {self.shape}.")
+        if len(self.shape) == 2:
+            return 0, self.rows
+        return self.rows // self.shape[-2], self.rows % self.shape[-2]
+
     def row_range(self, start: int, stop: int) -> Codes:
-        """Rows start to stop, as (stop − start, latents)."""
-        part = self.where((self.rows >= start) & (self.rows < stop))
-        return Codes(part.rows - start, part.indices, part.values, (stop - start, self.n_latents))
+        """Rows start to stop of each sequence, as (..., stop − start, latents)."""
+        _, row = self.places()
+        part = self.where((row >= start) & (row < stop))
+        sequence, row = part.places()
+        shape = (*self.shape[:-2], stop - start, self.n_latents)
+        return Codes(row + (sequence * (stop - start) - start), part.indices, part.values, shape)
 
     def first_latents(self, count: int) -> Codes:
-        """The other entries become zeros: counting them would make the host wait for a GPU."""
+        """The codes of the first `count` latents, as (..., count).
+
+        The other entries stay, as zeros: dropping them would make the host wait for a GPU.
+        """
         values = self.values * (self.indices < count)
         return Codes(self.rows, self.indices % count, values, (*self.shape[:-1], count))
 

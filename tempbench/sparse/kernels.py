@@ -86,16 +86,17 @@ class Kernels:
 
         Given `weight`, return the product of each entry's atom with its row of `signal`.
         """
-        dense = codes.to_dense()
-        grad[block].add_(dense[:, block.atoms].T @ signal)
-        if weight is None:
-            return None
+        grad[block].add_(codes.to_dense()[:, block.atoms].T @ signal)
+        return None if weight is None else self.dots(codes, signal, weight, block)
+
+    def dots(self, codes: Codes, signal: Tensor, weight: Tensor, block: Block) -> Tensor:
+        """(entries,): the product of each entry's atom with its row of `signal`, in the block."""
         dots = signal @ self.operand(weight)[block].T
-        if dots.shape != dense.shape:
-            dense.zero_()[:, block.atoms], dots = dots, dense
-        picked = dots.flatten().index_select(
-            0, codes.indices.add(codes.rows, alpha=codes.n_latents)
-        )
+        if dots.shape[1] != codes.n_latents:
+            first, last, _ = block.atoms.indices(codes.n_latents)
+            dots = torch.nn.functional.pad(dots, (first, codes.n_latents - last))
+        places = codes.indices.add(codes.rows, alpha=codes.n_latents)
+        picked = dots.flatten().index_select(0, places)
         return picked.to(weight.dtype).masked_fill_(codes.values == 0, 0)
 
     def measure(self, p: Parameter, unscale: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """Encoding and decoding under autograd, with backward passes that touch only active atoms.
 
-A weight's gradient is added straight into its `.grad`, which persists between steps. Handing
-autograd a fresh matrix of that size at every step would cost more than the products do.
+They are ordinary autograd functions, except inside `accumulating`, which the trainer uses.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,20 +12,44 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from tempbench.errors import InputError
 from tempbench.sparse.codes import Codes
 from tempbench.sparse.kernels import Block, kernels_for
 
 Select = Callable[[Tensor], Codes]
 WHOLE = Block()
+_accumulating: set[Tensor] = set()
 
 
-def _gradient(weight: Tensor) -> Tensor:
-    """Where to add a weight's gradient: its own buffer, or a new one for autograd to pass on."""
-    if not weight.is_leaf:
-        return torch.zeros_like(weight)
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad
+@contextmanager
+def accumulating(weights: Set[Tensor]) -> Iterator[None]:
+    """Let backward passes in this block add straight into these weights' existing `.grad`.
+
+    Handing autograd a fresh matrix of that size at every step would cost more than the products.
+    """
+    _accumulating.update(weights)
+    try:
+        yield
+    finally:
+        _accumulating.difference_update(weights)
+
+
+def _gradient(ctx: Any, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Where to add the gradient of the weight (input 1), and what to return for it to autograd.
+
+    Both are None for a frozen weight.
+    """
+    if torch.is_grad_enabled():
+        raise InputError(
+            "The sparse ops have no second derivatives. Leave create_graph out, or use dense "
+            "products with the weights."
+        )
+    if not ctx.needs_input_grad[1]:
+        return None, None
+    if weight in _accumulating:
+        return weight.grad, None
+    fresh = weight.new_zeros(weight.shape)
+    return fresh, fresh
 
 
 def _same_autocast(x: Tensor) -> torch.autocast:
@@ -54,19 +78,22 @@ class _Encode(_Op):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, rows, indices, values, watch = ctx.saved_tensors
-        d_values, d_watched = grads[0] * values.sign(), grads[1]
+        d_values, d_watched = grads[0] * values.sign().abs_(), grads[1]
         d_pre = Codes(rows, indices, d_values, (len(x), len(weight)))
-        d_weight = _gradient(weight)
+        target, d_weight = _gradient(ctx, weight)
         d_bias = weight.new_zeros(len(weight)).index_add_(0, indices, d_values)
         with ctx.autocast:
-            ctx.kernels.spread(d_pre, x, d_weight, WHOLE, None)
+            if target is not None:
+                ctx.kernels.spread(d_pre, x, target, WHOLE, None)
             d_x = ctx.kernels.combine(d_pre, weight, WHOLE) if ctx.needs_input_grad[0] else None
             if len(watch):
-                d_weight.index_add_(0, watch, ctx.kernels.product(d_watched.T, x).to(weight.dtype))
                 d_bias.index_add_(0, watch, d_watched.sum(0))
+                if target is not None:
+                    d_rows = ctx.kernels.product(d_watched.T, x)
+                    target.index_add_(0, watch, d_rows.to(weight.dtype))
                 if d_x is not None:
                     d_x += ctx.kernels.product(d_watched, weight.index_select(0, watch))
-        return d_x, None if weight.is_leaf else d_weight, d_bias, None, None
+        return d_x, d_weight, d_bias, None, None
 
 
 class _Decode(_Op):
@@ -80,10 +107,13 @@ class _Decode(_Op):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (weight,) = ctx.saved_tensors
-        d_weight = _gradient(weight)
+        target, d_weight = _gradient(ctx, weight)
         with ctx.autocast:
-            d_values = ctx.kernels.spread(ctx.codes, grads[0], d_weight, ctx.block, weight)
-        return d_values, None if weight.is_leaf else d_weight, None, None
+            if target is None:
+                d_values = ctx.kernels.dots(ctx.codes, grads[0], weight, ctx.block)
+            else:
+                d_values = ctx.kernels.spread(ctx.codes, grads[0], target, ctx.block, weight)
+        return d_values, d_weight, None, None
 
 
 class _DecodeFew(_Op):
@@ -97,11 +127,13 @@ class _DecodeFew(_Op):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, latents, atoms = ctx.saved_tensors
+        target, d_weight = _gradient(ctx, weight)
         with ctx.autocast:
             d_values = ctx.kernels.product(grads[0], atoms.T).to(weight.dtype)
-            d_atoms = ctx.kernels.product(values.T, grads[0]).to(weight.dtype)
-        d_weight = _gradient(weight).index_add_(0, latents, d_atoms)
-        return d_values, None if weight.is_leaf else d_weight, None
+            if target is not None:
+                d_atoms = ctx.kernels.product(values.T, grads[0])
+                target.index_add_(0, latents, d_atoms.to(weight.dtype))
+        return d_values, d_weight, None
 
 
 class _SquaredError(_Op):
@@ -116,11 +148,14 @@ class _SquaredError(_Op):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gradient = ctx.saved_tensors[0] * (-2 * grads[0])
-        return gradient, gradient.sum(0), None
+        return gradient, gradient.sum(0), -gradient if ctx.needs_input_grad[2] else None
 
 
 def squared_error(decoded: Tensor, bias: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Σ r² and r = x − decoded − bias, in half the passes of autograd. r overwrites `decoded`."""
+    """Return Σ r² and the residual r = x − decoded − bias, which overwrites `decoded`.
+
+    x and `decoded` are (rows, slots, d). It takes half the passes over them that autograd would.
+    """
     result: tuple[Tensor, Tensor] = _SquaredError.apply(decoded, bias, x)
     return result
 
@@ -133,11 +168,12 @@ class _WithGradient(_Op):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.gradient.mul_(grads[0]), None
+        # The trainer makes one backward pass, so there the gradient is not needed again.
+        return ctx.gradient.mul_(grads[0]) if _accumulating else ctx.gradient * grads[0], None
 
 
 def with_gradient(x: Tensor, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
-    """A scalar whose `function` returns its gradient with it, for one backward pass.
+    """The scalar that `function` computes from x. The function also returns its gradient.
 
     The function may overwrite x, which nothing else must need.
     """
@@ -150,6 +186,7 @@ def encode(
 ) -> tuple[Codes, Tensor]:
     """select(x · weightᵀ + bias), for x (rows, width) and weight (latents, width).
 
+    `select` keeps some pre-activations as they are and drops the rest, like those in `selection`.
     Also returns the pre-activations (rows, watched) of the latents in `watch`, for AuxK.
     """
     watch = x.new_empty(0, dtype=torch.long) if watch is None else watch
@@ -159,6 +196,13 @@ def encode(
 
 def decode(codes: Codes, weight: Tensor, block: Block = WHOLE) -> Tensor:
     """codes (rows, latents) · weight (latents, width), using only a block of the weight."""
+    if codes.shape[1:] != weight.shape[:1] or weight.ndim != 2:
+        raise InputError(
+            f"decode takes codes (rows, latents) and a weight (latents, width), not {codes.shape} "
+            f"and {tuple(weight.shape)}."
+        )
+    if codes.values.dtype != weight.dtype:
+        codes = replace(codes, values=codes.values.to(weight.dtype))
     result: Tensor = _Decode.apply(codes.values, weight.contiguous(), codes, block)
     return result
 

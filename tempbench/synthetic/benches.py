@@ -123,14 +123,7 @@ def write_bench(folder: Path, bench: Bench, about: Mapping[str, Any]) -> Manifes
             count = min(size, total - start)
             sample = chains.sample(count, bench.context, rng)
             x = activations(sample.firings, directions, rng).flatten(0, 1)
-            index = Index(
-                offsets=torch.arange(count + 1) * bench.context,
-                row_ids=torch.arange(row, row + count),
-                held_out=torch.full((count,), held_out),
-                first_ids=torch.zeros(count, dtype=torch.int32),
-                token_ids=torch.zeros(len(x), dtype=torch.int32),
-                spans=torch.zeros(len(x), 2, dtype=torch.int32),
-            )
+            index = Index.without_text([bench.context] * count, row, [held_out] * count)
             write_shard(folder, shard, index, {0: x}, "float32")
             shard, row = shard + 1, row + count
             held_out_samples += [sample] * held_out

@@ -40,6 +40,8 @@ class Point(NamedTuple):
 
 
 class Observer(Protocol):
+    """Hears from `fit` how the training goes."""
+
     def stepped(self, point: Point | None) -> None:
         """A step is done; every `eval_every` steps it comes with a point."""
 
@@ -53,12 +55,20 @@ def held_out_batch(sampler: Sampler, dictionary: Dictionary) -> Batch:
     return sampler.draw(count, np.random.default_rng(0), dictionary.device)
 
 
+@torch.no_grad()
 def held_out_scores(dictionary: Dictionary, batch: Batch) -> tuple[float, float]:
-    """NMSE and L0 on the windows of a batch."""
+    """NMSE and L0 on the windows of a batch. It leaves the dictionary in evaluation mode.
+
+    The NMSE is NaN for a dictionary that cannot reconstruct.
+    """
+    dictionary.eval()
     real = batch.mask()[:, dictionary.config.window - 1 :]
-    codes, reconstruction, _ = dictionary.reconstruct(batch.x)
     unexplained = Unexplained()
-    unexplained.add(dictionary.windows(batch.x)[real], reconstruction[real])
+    if dictionary.lacks("reconstruction"):
+        codes = dictionary.encode(batch.x)
+    else:
+        codes, reconstruction, _ = dictionary.reconstruct(batch.x)
+        unexplained.add(dictionary.windows(batch.x)[real], reconstruction[real])
     active = real.flatten()[codes.rows].sum() / real.sum() / dictionary.config.slots
     return unexplained.fraction(), active.item()
 
@@ -78,6 +88,7 @@ def _stop_requests() -> Iterator[list[int]]:
 
 
 def _check(trainer: Trainer, losses: list[Tensor], checkpoint: Path) -> None:
+    """Stop with an InputError if any of the latest losses, or any weight, is not finite."""
     finite = torch.stack(losses).isfinite().tolist()
     if all(finite) and all(p.sum().isfinite() for p in trainer.dictionary.parameters()):
         return
@@ -102,7 +113,8 @@ def fit(trainer: Trainer, held_out: Batch, folder: Path, observer: Observer) -> 
     with _stop_requests() as stops, threads(cores):
         while trainer.steps_done < c.steps:
             losses.append(trainer.step())
-            step, stopping = trainer.steps_done, bool(stops)
+            step = trainer.steps_done
+            stopping = bool(stops)
             measure = step % c.eval_every == 0 or step == c.steps
             if c.checkpoint_every:
                 save = stopping or step % c.checkpoint_every == 0
@@ -126,4 +138,5 @@ def fit(trainer: Trainer, held_out: Batch, folder: Path, observer: Observer) -> 
             if stopping:
                 raise KeyboardInterrupt
     observer.flush()
+    trainer.dictionary.eval()
     write_tensors(folder / WEIGHTS, trainer.dictionary.state_dict())

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from tempbench.errors import require
+from tempbench.sparse import ops
 from tempbench.sparse.kernels import BETA1, BETA2, Parameter, kernels_for
 
 MAX_NORM = 1.0
@@ -12,7 +14,10 @@ FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
 
 
 class FusedAdam:
-    """The first pass measures the gradients, and the second does everything else.
+    """Adam over a module's trainable parameters, whose `.grad` it owns from then on.
+
+    The first pass measures the gradients, and the second does everything else. `constraints` is
+    the result of `Dictionary.constraints`; a row there runs along a parameter's last axis.
 
     With `scale_loss`, a step whose gradients overflow is skipped and halves the loss scale, and
     2,000 good steps in a row double it.
@@ -24,24 +29,50 @@ class FusedAdam:
         self._scale_loss = scale_loss
         self._parameters: dict[str, Parameter] = {}
         for name, p in module.named_parameters():
-            if p.requires_grad:
-                p.grad = torch.zeros_like(p)
-                weight = p.detach().view(-1, p.shape[-1])
-                moments = torch.zeros_like(weight), torch.zeros_like(weight)
-                limits = constraints.get(p, False), p in constraints
-                self._parameters[name] = Parameter(
-                    p, weight, p.grad.view_as(weight), *moments, *limits
-                )
+            if not p.requires_grad or not p.numel():
+                continue
+            require(
+                p.dtype == torch.float32,
+                f"The parameter {name} is {p.dtype}, but weights are trained in float32. Call "
+                ".float() on the dictionary; `precision` sets the dtype of the products.",
+            )
+            p.data = p.data.contiguous()  # the kernels walk rows in memory
+            p.grad = torch.zeros_like(p)
+            weight = p.detach().view(-1, p.shape[-1] if p.ndim else 1)
+            self._parameters[name] = Parameter(
+                source=p,
+                weight=weight,
+                grad=p.grad.view_as(weight),
+                mean=torch.zeros_like(weight),
+                square=torch.zeros_like(weight),
+                project=constraints.get(p, False),
+                normalise=p in constraints,
+            )
+        require(
+            self._parameters,
+            f"{type(module).__name__} has no parameter to train. Make its weights nn.Parameter, "
+            "or call .requires_grad_() if it is frozen.",
+        )
+        require(
+            set(constraints) <= set(module.parameters()),
+            "constraints() must name the parameters themselves, not views or copies of them.",
+        )
+        self._sources = {p.source for p in self._parameters.values()}
         self.scale = weight.new_tensor(FIRST_SCALE if scale_loss else 1.0)
         self._updates = weight.new_zeros((), dtype=torch.long)
         self._streak = weight.new_zeros((), dtype=torch.long)
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors: save them, or copy into them."""
+        """The optimiser's own tensors by name, for a checkpoint to save or to copy into."""
         state = {"scale": self.scale, "updates": self._updates, "streak": self._streak}
         for name, p in self._parameters.items():
             state |= {f"mean.{name}": p.mean, f"square.{name}": p.square}
         return state
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradients of the scaled loss to the parameters' own."""
+        with ops.accumulating(self._sources):
+            loss.backward(self.scale.clone())
 
     def step(self, lr: float) -> Tensor:
         """Update the weights, clear the gradients, and return the norm before clipping."""

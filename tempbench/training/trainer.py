@@ -1,5 +1,7 @@
 """One training step, and the state that a checkpoint has to hold."""
 
+from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,8 +13,9 @@ from torch import Tensor
 from tempbench.activations.cache import Cache
 from tempbench.activations.feed import Feed
 from tempbench.activations.sampler import Batch, Sampler
-from tempbench.devices import DTYPES, Precision, resolve_precision
-from tempbench.dictionaries import Dictionary, DictionaryConfig, build
+from tempbench.devices import DTYPES, Precision, resolve_precision, seeded
+from tempbench.dictionaries import Dictionary, DictionaryConfig, build, is_custom
+from tempbench.dictionaries.base import Loss
 from tempbench.errors import require, require_positive
 from tempbench.files import read_tensors, write_tensors
 from tempbench.sparse.kernels import PLAIN, using
@@ -23,7 +26,7 @@ SMOKE_STEPS = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """Fields with `compare=False` leave the result as it is, and stay out of a run's key."""
+    """How to train. Fields with `compare=False` change no result, and stay out of a run's key."""
 
     steps: int = 20_000
     batch_size: int = 1024
@@ -50,13 +53,14 @@ class TrainConfig:
 
 
 def is_toy(dictionary: DictionaryConfig) -> bool:
-    """A toy gains little from a second core, so it trains on one."""
+    """Whether a dictionary is so small that it trains on one core, gaining little from more."""
     return dictionary.d_sae * dictionary.d_in <= 1 << 15
 
 
 def samples(
     cache: Cache, dictionary: DictionaryConfig, config: TrainConfig, held_out: bool = False
 ) -> Sampler:
+    """A sampler of what this dictionary reads, from one split of the cache."""
     sampler = Sampler(cache, dictionary.sample_length, held_out, config.skip_outliers)
     require(
         len(sampler),
@@ -67,24 +71,39 @@ def samples(
     return sampler
 
 
-def untrained(dictionary: DictionaryConfig, config: TrainConfig, sampler: Sampler) -> Dictionary:
-    """The dictionary as it stands before the first step."""
-    module = build(dictionary, config.seed)
-    module.initialise(sampler.draw(config.batch_size, np.random.default_rng([config.seed, 0])))
-    return module
+def untrained(
+    dictionary: DictionaryConfig,
+    config: TrainConfig,
+    sampler: Sampler,
+    start: Dictionary | None = None,
+) -> Dictionary:
+    """The dictionary as it stands before the first step, on the CPU and in evaluation mode.
+
+    It is built from its config and the seed or, given `start`, is a copy of that.
+    """
+    module = build(dictionary, config.seed) if start is None else deepcopy(start).cpu()
+    batch = sampler.draw(config.batch_size, np.random.default_rng([config.seed, 0]))
+    with torch.no_grad(), seeded(config.seed, torch.device("cpu")):
+        module.initialise(batch)
+    return module.eval()
 
 
 class Trainer:
-    """Step s draws all its randomness from (seed, s), so a checkpoint needs no generator."""
+    """Trains a dictionary in place, one step at a time.
+
+    Step s draws all its randomness from (seed, s), so a checkpoint needs no generator.
+    """
 
     def __init__(
         self, dictionary: Dictionary, config: TrainConfig, sampler: Sampler, device: torch.device
     ) -> None:
-        self.dictionary, self.config, self.device = dictionary.to(device), config, device
+        self.dictionary = dictionary.to(device)
+        self.config, self.device = config, device
         self.precision = resolve_precision(config.precision, device)
         self.optimiser = FusedAdam(dictionary, dictionary.constraints(), self.precision == "fp16")
         self.steps_done = self.tokens_seen = 0
         self._sampler = sampler
+        self._custom = is_custom(dictionary)
         self._feed = Feed(sampler, config.batch_size, config.seed, device)
         # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise
         # every step would return its temporaries to the system and fault them in again.
@@ -98,13 +117,24 @@ class Trainer:
         def draw(count: int) -> Batch:
             return self._sampler.draw(count, rng, self.device)
 
-        generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
-        with using(PLAIN if c.kernels == "torch" else None):
+        if not self.dictionary.training:
+            self.dictionary.train()
+        seed = int(rng.integers(2**32))
+        generator = torch.Generator().manual_seed(seed)
+        # A user's module may draw from the global generator, as dropout does.
+        randomness = seeded(seed ^ 1, self.device) if self._custom else nullcontext()
+        with using(PLAIN if c.kernels == "torch" else None), randomness, torch.enable_grad():
             with torch.autocast(self.device.type, DTYPES[self.precision], self.precision != "fp32"):
                 loss = self.dictionary.loss(batch, generator)
-            loss.total.backward(self.optimiser.scale.clone())
+            require(
+                isinstance(loss, Loss) and loss.total.requires_grad and not loss.total.ndim,
+                "loss() must return Loss(total, tokens), with a scalar total that depends on the "
+                "parameters.",
+            )
+            self.optimiser.backward(loss.total)
             norm = self.optimiser.step(c.lr * min(1, (step + 1) / max(c.warmup_steps, 1)))
-            self.dictionary.after_step(step, draw, generator)
+            with torch.no_grad():
+                self.dictionary.after_step(step, draw, generator)
         self.steps_done += 1
         self.tokens_seen += loss.tokens
         # An overflow is routine while a smaller loss scale can still cure it.
@@ -116,10 +146,12 @@ class Trainer:
         return self.dictionary.state_dict() | moments
 
     def save(self, path: Path) -> None:
+        """Write a checkpoint: the weights, the optimiser's state and the step."""
         progress = torch.tensor([self.steps_done, self.tokens_seen])
         write_tensors(path, self._tensors() | {"progress": progress})
 
     def restore(self, path: Path) -> None:
+        """Continue from a checkpoint that `save` wrote."""
         saved = read_tensors(path)
         if self.precision != "fp16":
             # The run may have started on a GPU that needed loss scaling.
