@@ -1,39 +1,29 @@
 """From what users type, in flags or recipes, to typed configs and the keys that identify work."""
 
 import dataclasses
-import difflib
 import hashlib
 import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import PurePath
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from tempbench.errors import InputError, require
+from tempbench.errors import InputError, choose, require
 
 Settings = Mapping[str, Any]
+"""Settings as a user gave them. A step turns them into configs at once."""
 C = TypeVar("C")
+D = TypeVar("D")
 
-MAX_CELLS = 10_000
+MAX_JOBS = 10_000
 
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
-
-
-def nearest(word: str, known: Collection[str]) -> str:
-    """The end of a message about an unknown word."""
-    close = difflib.get_close_matches(word.lower(), known, 1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(sorted(known))}."
-
-
-def choose(table: Mapping[str, C], name: object, what: str) -> C:
-    if str(name) not in table:
-        raise InputError(f"There is no {what} {name}. {nearest(str(name), table)}")
-    return table[str(name)]
 
 
 def field_types(*configs: type) -> dict[str, Any]:
@@ -42,6 +32,8 @@ def field_types(*configs: type) -> dict[str, Any]:
 
 def parse(name: str, value: Any, kind: Any) -> Any:
     """One value in a field's type, whether it came typed from YAML or as text from a flag."""
+    if isinstance(value, PurePath):
+        value = str(value)
     if get_origin(kind) is tuple and not isinstance(value, list | tuple):
         value = [part for part in re.split(r"[\s,\[\]]+", str(value)) if part]
     elif str in (kind, *get_args(kind)):
@@ -66,14 +58,39 @@ def make(config: type[C], settings: Settings) -> C:
     return config(**values)
 
 
+def split(settings: Settings, first: type[C], second: type[D]) -> tuple[C, D]:
+    """Two configs from one set of settings, each of which one of them must know."""
+    for name in settings:
+        choose(field_types(first, second), name, "setting")
+    own = {name: value for name, value in settings.items() if name in field_types(first)}
+    return make(first, own), make(second, {k: v for k, v in settings.items() if k not in own})
+
+
+def run_names(value: Any) -> list[str]:
+    """The setting `runs`: one name or several. A name may hold commas and spaces."""
+    return [str(name) for name in value] if isinstance(value, list | tuple) else [str(value)]
+
+
 def _check_unambiguous(name: str, text: str) -> None:
-    """`--steps 1,500` is likelier one number than two, and `--d-sae 64,128` is not."""
-    if name not in ("k_pos", "window", "seed") and re.fullmatch(r"[1-9]\d?(,\d{3})+", text):
-        require(
-            all(part[0] != "0" and int(part).bit_count() == 1 for part in text.split(",")),
-            f"{name} {text} could be one number or a list. Write {text.replace(',', '')}, or "
-            f'"{text.replace(",", ", ")}" for a sweep.',
-        )
+    """Refuse a comma list that may be a number with its thousands set apart, as 131,072 is.
+
+    Powers of two, as in 256,512, are a list. So is any value of a setting that stays small.
+    """
+    if not re.search(r"(?<![\d.])[1-9]\d{0,2},\d{3}(?![\d.])", text):
+        return
+    parts = [part.strip() for part in text.split(",")]
+    sizes = [int(part) for part in parts if part.isdecimal()]
+    padded = any(re.fullmatch(r"0\d\d", part) for part in parts)
+    one_number = re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text)
+    is_list = (
+        name in ("k_pos", "window", "seed")
+        or all(size.bit_count() == 1 for size in sizes)
+        or (not one_number and sizes == sorted(sizes))
+    )
+    if padded or not is_list:
+        number = text.replace(",", "") if one_number else "each number without commas"
+        sweep = "" if padded else f', or "{", ".join(parts)}" for a sweep'
+        raise InputError(f"{name} {text} could be one number or a list. Write {number}{sweep}.")
 
 
 def _options(name: str, value: Any, kind: Any) -> list[Any]:
@@ -85,7 +102,7 @@ def _options(name: str, value: Any, kind: Any) -> list[Any]:
     ):
         _check_unambiguous(name, value)
         return [part.strip() for part in value.split(",")]
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
 def grid(settings: Settings, types: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -98,8 +115,10 @@ def grid(settings: Settings, types: Mapping[str, Any]) -> list[dict[str, Any]]:
         )
         require(options[name], f"The list for {name} is empty.")
     size = math.prod(map(len, options.values()))
-    require(size <= MAX_CELLS, f"This sweep has {size:,} cells; the limit is {MAX_CELLS:,}.")
-    return [dict(zip(options, cell, strict=True)) for cell in itertools.product(*options.values())]
+    require(size <= MAX_JOBS, f"This sweep has {size:,} jobs; the limit is {MAX_JOBS:,}.")
+    return [
+        dict(zip(options, values, strict=True)) for values in itertools.product(*options.values())
+    ]
 
 
 def changed(config: Any) -> dict[str, Any]:
@@ -112,15 +131,15 @@ def changed(config: Any) -> dict[str, Any]:
     return {f.name: getattr(config, f.name) for f in fields if getattr(config, f.name) != f.default}
 
 
+def value_text(value: Any) -> str:
+    """One value as `--set` would take it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(value_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def as_text(values: Settings) -> str:
-    """Settings as `--set` would take them."""
-
-    def text(value: Any) -> str:
-        if isinstance(value, tuple | list):
-            return ",".join(map(text, value))
-        return str(value).lower() if isinstance(value, bool) else str(value)
-
-    return " ".join(f"{name}={text(value)}" for name, value in values.items())
+    return " ".join(f"{name}={value_text(value)}" for name, value in values.items())
 
 
 def make_key(*parts: object) -> str:

@@ -26,7 +26,7 @@ _FILE_FAULTS = (
 
 
 class StoreError(Exception):
-    """Something about the store that the user can mend. The message says how."""
+    """Something about the store that the user can fix. The message says how."""
 
 
 @cache

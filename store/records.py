@@ -2,58 +2,69 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
+from store.metadata import Metadata
+
+M = TypeVar("M", bound=Metadata, covariant=True)
 Tables = Mapping[str, Sequence[Mapping[str, Any]]]
 """Rows to add, by table. The store fills in each row's `key`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class Work(Generic[M]):
+    """A row of the table `work`."""
+
+    key: str
+    name: str
+    default_name: str
+    metadata: M
+    config: Mapping[str, Any]
+    inputs: Sequence[str]
+    total: int
+    status: Literal["planned", "running", "interrupted", "failed", "done", "removed"] = "planned"
+    """`planned` and `removed` are never stored. They come from `Request` and `Store.observed`."""
+    path: str | None = None
+    error: str | None = None
+    progress: int = 0
+    seconds: float = 0.0
+
+    @property
+    def kind(self) -> str:
+        return "evaluation cache" if self.metadata.kind == "reading" else self.metadata.kind
+
+
+@dataclass(frozen=True)
+class Request(Generic[M]):
     """A piece of work that someone asks for."""
 
     key: str
     """A hash of everything that decides the result."""
-    kind: str
     default_name: str
+    metadata: M
     name: str | None = None
     """The name that the user chose."""
-    has_folder: bool = True
-    config: Mapping[str, Any]
+    config: Mapping[str, Any] = field(default_factory=dict)
     """Every setting, resolved."""
-    facts: Mapping[str, Any]
-    """What later stages and the views need to know about it."""
-    whereabouts: Mapping[str, Any] = field(default_factory=dict)
-    """Those facts that say where an input lies. Asking for finished work again renews them."""
     inputs: Sequence[str] = ()
     """The keys of the work that it is made from."""
     total: int = 0
     """Units of progress, such as steps."""
+
+    @property
+    def path(self) -> str | None:
+        """Its folder within the store, unless it was first asked for under another name."""
+        return f"{self.metadata.kind}s/{self.default_name}" if self.metadata.has_folder else None
+
+    def planned(self) -> Work[M]:
+        """The work to come, from which later work can be planned before this is done."""
+        return Work(**vars(self) | {"name": self.name or self.default_name})
 
 
 @dataclass(frozen=True)
 class Outcome:
     """What finished work adds to the store, in the transaction that marks it done."""
 
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Metadata | None = None
+    """The request's metadata with what the work has measured, if anything."""
     tables: Tables = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Work:
-    """A row of the table `work`."""
-
-    key: str
-    kind: str
-    name: str
-    default_name: str
-    path: str | None
-    status: Literal["running", "interrupted", "failed", "done", "removed"]
-    """Only `Store.observed` gives `removed`: done, but with its folder gone."""
-    error: str | None
-    config: dict[str, Any]
-    facts: dict[str, Any]
-    inputs: list[str]
-    progress: int
-    total: int
-    seconds: float

@@ -1,25 +1,35 @@
-"""Who is doing which piece of work, and how it ended."""
+"""Which work a store holds, which process is doing it, and how it ended."""
 
 import difflib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
 from store import database
 from store.database import Connection, StoreError
+from store.metadata import KINDS, Metadata, ModelMetadata
 from store.records import Outcome, Request, Tables, Work
 
 log = logging.getLogger("tempbench")
+M = TypeVar("M", bound=Metadata)
 
 _NEXT_ASKED = "(SELECT coalesce(max(asked), 0) + 1 FROM work)"
+_COLUMNS = ", ".join(field.name for field in fields(Work) if field.name != "metadata")
+
+
+def _from_row(row: dict[str, Any]) -> Work[Any]:
+    metadata = KINDS.get(row.pop("kind"), Metadata).from_json(row.pop("facts"))
+    decoded = {name: json.loads(row[name]) for name in ("config", "inputs")}
+    return Work(**row | decoded, metadata=metadata)
 
 
 class Store:
@@ -27,6 +37,7 @@ class Store:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._in_use: dict[str, FileLock] = {}
 
     def exists(self) -> bool:
         return (self.root / database.FILE).exists()
@@ -38,41 +49,45 @@ class Store:
         with database.connect(self.root) as db:
             return database.select(db, sql, parameters)
 
-    def work(self, condition: str = "true", *parameters: object) -> list[Work]:
-        """The rows of `work` that meet an SQL condition, the last asked for last."""
+    def all(self, condition: str = "true", *parameters: object) -> list[Work[Any]]:
+        """The work that meets an SQL condition, in the order in which it was last asked for."""
         if not self.exists():
             return []
-        columns = ", ".join(field.name for field in fields(Work))
-        rows = self.select(
-            f"SELECT {columns} FROM work WHERE {condition} ORDER BY asked", *parameters
-        )
-        decoded = ("config", "facts", "inputs")
-        return [Work(**row | {name: json.loads(row[name]) for name in decoded}) for row in rows]
+        sql = f"SELECT {_COLUMNS}, kind, facts FROM work WHERE {condition} ORDER BY asked"
+        return [_from_row(row) for row in self.select(sql, *parameters)]
 
-    def get(self, key: str) -> Work | None:
-        return next(iter(self.work("key = ?", key)), None)
+    def work(self, kind: type[M], condition: str = "true", *parameters: object) -> list[Work[M]]:
+        """The same, of one kind."""
+        return self.all(f"kind = '{kind.kind}' AND ({condition})", *parameters)
 
-    def named(self, kind: str, name: str) -> Work | None:
+    def get(self, key: str) -> Work[Any] | None:
+        return next(iter(self.all("key = ?", key)), None)
+
+    def done(self, keys: Iterable[str]) -> list[Work[Any]]:
+        return self.all("status = 'done' AND key IN (SELECT unnest(?::VARCHAR[]))", list(keys))
+
+    def named(self, kind: type[M], name: str) -> Work[M] | None:
+        """The work that has or had this name, or has it as its key."""
         given = "SELECT key FROM names WHERE kind = $1 AND name = $2"
-        found = self.work(
-            f"kind = $1 AND ($2 IN (key, default_name) OR key IN ({given}))", kind, name
-        )
+        found = self.work(kind, f"$2 IN (key, default_name) OR key IN ({given})", kind.kind, name)
         return next(iter(found), None)
 
-    def find(self, kind: str, name: str) -> Work:
-        """Work by any name that it has had, or by its key."""
+    def find(self, kind: type[M], name: str) -> Work[M]:
+        """As `named`, but an unknown name is an error."""
         if found := self.named(kind, name):
             return found
-        near = difflib.get_close_matches(name, [w.name for w in self.work("kind = ?", kind)], 1)
+        near = difflib.get_close_matches(name, [work.name for work in self.work(kind)], 1)
         fix = f"Did you mean {near[0]}?" if near else "`tempbench status` lists what there is."
-        raise StoreError(f"There is no {kind} named {name} in {self.root}. {fix}")
+        raise StoreError(f"There is no {kind.kind} named {name} in {self.root}. {fix}")
 
-    def folder(self, work: Work) -> Path:
+    def folder(self, work: Work[Metadata]) -> Path:
+        if work.status == "planned":
+            work = self.find(type(work.metadata), work.key)
         assert work.path is not None
         return self.root / work.path
 
-    def lock(self, key: str, part: int | None = None) -> FileLock:
-        """The claim on a piece of work, or on one of its batches or shards."""
+    def lock(self, key: str, part: int | str | None = None) -> FileLock:
+        """The lock of whoever makes a piece of work, or one of its batches or shards."""
         return FileLock(self.root / "locks" / (key if part is None else f"{key}-{part}"))
 
     def is_locked(self, key: str) -> bool:
@@ -82,8 +97,23 @@ class Store:
             return False
         return True
 
-    def observed(self, work: Work) -> Work:
-        """With the status that its lock and folder show, which a kill or `rm` does not record."""
+    def use(self, key: str) -> None:
+        """Tell other processes that this one reads the work's folder, until `release`."""
+        if key not in self._in_use:
+            self._in_use[key] = self.lock(key, f"use-{uuid4().hex}")
+            self._in_use[key].acquire()
+
+    def release(self) -> None:
+        while self._in_use:
+            _, lock = self._in_use.popitem()
+            lock.release()
+            Path(lock.lock_file).unlink(missing_ok=True)
+
+    def is_in_use(self, key: str) -> bool:
+        return any(self.is_locked(path.name) for path in self.root.glob(f"locks/{key}-use-*"))
+
+    def observed(self, work: Work[M]) -> Work[M]:
+        """The work with its true status, since neither a kill nor `rm` records one."""
         if work.status == "done" and work.path and not self.folder(work).exists():
             return replace(work, status="removed")
         if work.status == "running":
@@ -93,8 +123,8 @@ class Store:
         return work
 
     @contextmanager
-    def holding(self, work: Work) -> Iterator[None]:
-        """Keeps any other process from making this work meanwhile."""
+    def holding(self, work: Work[Metadata]) -> Iterator[None]:
+        """Keep any other process from making this work meanwhile."""
         try:
             held = self.lock(work.key).acquire(blocking=False)
         except Timeout:
@@ -104,39 +134,39 @@ class Store:
         with held:
             yield
 
-    def forget_unfinished(self, work: Work) -> None:
+    def forget_unfinished(self, work: Work[Metadata]) -> None:
         """Erase a cache or run that did not finish. Nothing may have been made from it."""
-        if self.work("key = ? AND status != 'done'", work.key):
+        if self.all("key = ? AND status != 'done'", work.key):
             with self.transaction() as db:
                 for table in ("curve_points", "names", "work"):
                     db.execute(f"DELETE FROM {table} WHERE key = ?", [work.key])
 
-    def check_name(self, request: Request) -> None:
+    def check_name(self, request: Request[Metadata]) -> None:
         """Refuse a name that other work holds. Work that failed or stopped gives its name up."""
         if request.name is None:
             return
         if not request.name.strip() or not request.name.isprintable():
             raise StoreError(f"{request.name!r} cannot be a name. Use visible characters.")
-        holder = self.named(request.kind, request.name)
+        holder = self.named(type(request.metadata), request.name)
         if holder and holder.key != request.key:
             keeps = self.observed(holder).status in ("done", "running")
             if keeps or request.name in (holder.key, holder.default_name):
                 raise StoreError(
-                    f"The name {request.name} belongs to a {request.kind} with other settings. "
-                    "Choose another --name."
+                    f"The name {request.name} belongs to a {holder.kind} with other settings, "
+                    "data or code. Choose another --name."
                 )
 
     def perform(
         self,
-        request: Request,
+        request: Request[M],
         action: Callable[["Running"], Outcome],
         device: str | None = None,
         wait: bool = True,
         whole: Callable[[Path], bool] = Path.exists,
-    ) -> Work | None:
+    ) -> Work[M] | None:
         """Do the work unless it is done and its folder is `whole`, and record how it ended.
 
-        If another process has claimed it, wait for that one; without `wait`, return None.
+        If another process holds its lock, wait for that one; without `wait`, return None.
         """
         self.check_name(request)
         lock = self.lock(request.key)
@@ -156,28 +186,28 @@ class Store:
         finally:
             lock.release()
 
-    def done(self, keys: Iterable[str]) -> list[Work]:
-        return self.work("status = 'done' AND key IN (SELECT unnest(?::VARCHAR[]))", list(keys))
-
-    def reuse(self, found: Sequence[tuple[Request, Work]]) -> list[Work]:
-        """Record that finished work has been asked for again."""
+    def reuse(self, found: Sequence[tuple[Request[M], Work[M]]]) -> list[Work[M]]:
+        """Record that finished work has been asked for again, and where its model lies now."""
         renewed = []
         with self.transaction() as db:
             for request, work in found:
-                _asked(db, request)
-                if (facts := {**work.facts, **request.whereabouts}) != work.facts:
+                _record_request(db, request)
+                old: Any = work.metadata
+                new = request.metadata
+                if isinstance(new, ModelMetadata) and new.source and old.with_model(new) != old:
+                    work = replace(work, metadata=old.with_model(new))
                     sql = "UPDATE work SET facts = ? WHERE key = ?"
-                    db.execute(sql, [json.dumps(facts), work.key])
-                renewed.append(replace(work, facts=facts, name=request.name or work.name))
+                    db.execute(sql, [work.metadata.to_json(), work.key])
+                renewed.append(replace(work, name=request.name or work.name))
         for work in renewed:
             log.info("%s is already done.", work.name)
         return renewed
 
 
-def _asked(db: Connection, request: Request) -> None:
+def _record_request(db: Connection, request: Request[Metadata]) -> None:
     db.execute(f"UPDATE work SET asked = {_NEXT_ASKED} WHERE key = ?", [request.key])
     if request.name is not None:
-        named = [request.kind, request.name]
+        named = [request.metadata.kind, request.name]
         db.execute("UPDATE work SET name = default_name WHERE kind = ? AND name = ?", named)
         db.execute("DELETE FROM names WHERE kind = ? AND name = ?", named)
         db.execute("INSERT INTO names VALUES (?, ?, ?)", [*named, request.key])
@@ -185,17 +215,17 @@ def _asked(db: Connection, request: Request) -> None:
 
 
 class Running:
-    """Work that this process has claimed."""
+    """Work that this process is doing. It holds the work's lock."""
 
-    def __init__(self, store: Store, request: Request, device: str | None) -> None:
+    def __init__(self, store: Store, request: Request[Metadata], device: str | None) -> None:
         self.store, self.request, self._device = store, request, device
-        self._path = f"{request.kind}s/{request.default_name}" if request.has_folder else None
+        self.name = request.name or request.default_name
         self._timed_to = time.monotonic()
 
     @property
     def folder(self) -> Path:
         assert self._path is not None
-        return self.store.root / self._path
+        return self.store.root / str(self._path)
 
     def run(self, action: Callable[["Running"], Outcome]) -> None:
         self._start()
@@ -207,26 +237,27 @@ class Running:
             with suppress(StoreError, OSError), self.store.transaction() as db:
                 self._set(db, status="failed" if cause else "interrupted", error=cause)
             raise
+        metadata = outcome.metadata or self.request.metadata
+        if self._path:
+            self._warn_if_changed(metadata)
         with self.store.transaction() as db:
-            self._compare(db, outcome)
             for table in outcome.tables:
                 db.execute(f"DELETE FROM {table} WHERE key = ?", [self.request.key])
             self._add(db, outcome.tables)
-            facts = json.dumps({**self.request.facts, **outcome.facts})
-            self._set(db, status="done", facts=facts)
+            self._set(db, status="done", facts=metadata.to_json())
             db.execute("UPDATE work SET progress = total WHERE key = ?", [self.request.key])
 
-    def _compare(self, db: Connection, outcome: Outcome) -> None:
+    def _warn_if_changed(self, metadata: Metadata) -> None:
         """Another device or thread count can make a removed folder again with other numbers."""
-        sql, key = "SELECT facts FROM work WHERE key = ?", self.request.key
-        before = json.loads(db.execute(sql, [key]).fetchall()[0][0])
-        now = json.loads(json.dumps(outcome.facts))
-        if self._path and any(before.get(k, v) != v for k, v in now.items()):
-            log.warning(
-                "Warning: %s came out other than it did the first time. The scores and features "
-                "in the store still describe the first.",
-                self.request.name or self.request.default_name,
-            )
+        before, asked = self._recorded.as_dict(), self.request.metadata.as_dict()
+        for name, value in metadata.as_dict().items():
+            if value != asked.get(name) and before.get(name) not in (value, asked.get(name)):
+                log.warning(
+                    "Warning: %s came out other than it did the first time. The scores and "
+                    "features in the store still describe the first.",
+                    self.name,
+                )
+                return
 
     def advance(self, progress: int, total: int, tables: Tables | None = None) -> None:
         """Record progress, with any rows made on the way."""
@@ -236,24 +267,25 @@ class Running:
 
     def _start(self) -> None:
         r = self.request
-        row = [r.key, r.kind, r.default_name, self._path, r.total, version("tempbench")]
+        row = [r.key, r.metadata.kind, r.default_name, r.path, r.total, version("tempbench")]
         with self.store.transaction() as db:
             db.execute(
                 "INSERT OR IGNORE INTO work (key, kind, name, default_name, path, total, version,"
                 " config, facts, inputs, status, created_at, asked)"
                 " VALUES ($1, $2, $3, $3, $4, $5, $6, $7, $8, $9, 'running', now() AT TIME ZONE"
                 " 'UTC', 0)",
-                [*row, json.dumps(r.config), json.dumps(r.facts), json.dumps(r.inputs)],
+                [*row, json.dumps(r.config), r.metadata.to_json(), json.dumps(r.inputs)],
             )
-            _asked(db, r)
+            _record_request(db, r)
             self._set(db, status="running", error=None, device=self._device)
             # The same work may have been asked for before under another default name.
-            [(self._path,)] = db.execute("SELECT path FROM work WHERE key = ?", [r.key]).fetchall()
+            sql = "SELECT path, facts FROM work WHERE key = ?"
+            [(self._path, recorded)] = db.execute(sql, [r.key]).fetchall()
+        self._recorded = r.metadata.from_json(recorded)
 
     def _add(self, db: Connection, tables: Tables) -> None:
         for table, rows in tables.items():
-            keyed: Sequence[Mapping[str, Any]] = [{"key": self.request.key, **row} for row in rows]
-            database.insert(db, table, keyed)
+            database.insert(db, table, [{"key": self.request.key, **row} for row in rows])
 
     def _set(self, db: Connection, **columns: object) -> None:
         now = time.monotonic()

@@ -1,21 +1,54 @@
 """Temporal crosscoders and their baselines. `docs/library.md` lists the public API."""
 
-from __future__ import annotations
-
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tempbench.errors import InputError
 
 if TYPE_CHECKING:
-    from tempbench.dictionaries import Dictionary
+    from stages.bench import Bench
+    from tempbench.dictionaries import Dictionary, DictionaryConfig
+    from tempbench.dictionaries.wrapped import wrap
+    from tempbench.lm.model import LanguageModel
+    from tempbench.training.run import train
 
-__all__ = ["InputError", "load_dictionary"]
+__all__ = [
+    "Bench",
+    "Dictionary",
+    "DictionaryConfig",
+    "InputError",
+    "LanguageModel",
+    "load_dictionary",
+    "train",
+    "wrap",
+]
+
+# Each is imported when it is first used. So reports start without torch, and the library runs
+# without DuckDB, which only `Bench` needs.
+_MODULES = {
+    "Bench": "stages.bench",
+    "Dictionary": "tempbench.dictionaries",
+    "DictionaryConfig": "tempbench.dictionaries",
+    "LanguageModel": "tempbench.lm.model",
+    "train": "tempbench.training.run",
+    "wrap": "tempbench.dictionaries.wrapped",
+}
 
 
-def load_dictionary(folder: str | Path, device: str = "cpu") -> Dictionary:
+def load_dictionary(folder: str | Path, device: str = "cpu") -> "Dictionary":
     """Load a run's folder, ready to `encode`. It needs no store."""
-    # Imported here so that commands which only read the store start without torch.
     from tempbench.dictionaries.folder import load
 
     return load(Path(folder)).to(device)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'tempbench' has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,25 +1,45 @@
 """The application: its commands, and how it ends when something is wrong."""
 
 import logging
-import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tempbench_cli import causal, exchange, features, making, reading, removing, scoring
+from tempbench_cli import (
+    cache,
+    eval,
+    exclusive,
+    export,
+    feature,
+    import_,
+    judge,
+    report,
+    rm,
+    run,
+    status,
+    steer,
+    train,
+)
 from tempbench_cli.options import StoreOption
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for stage in (making.cache, making.train, scoring.eval, causal.steer, causal.judge, making.run):
-    app.command()(stage)
-app.command()(features.exclusive)
-app.command("import")(exchange.import_)
-app.command()(exchange.export)
-app.command()(reading.status)
-app.command()(removing.rm)
-app.command(cls=reading.BareSql)(reading.report)
+for command in (
+    cache.cache,
+    train.train,
+    eval.eval,
+    steer.steer,
+    judge.judge,
+    run.run,
+    feature.feature,
+    exclusive.exclusive,
+    export.export,
+    status.status,
+    rm.rm,
+):
+    app.command()(command)
+app.command("import")(import_.import_)
+app.command(cls=report.BareSql)(report.report)
 
 
 def _version(wanted: bool) -> None:
@@ -42,7 +62,7 @@ def tempbench(
 
     Start with `tempbench run demo`.
     """
-    context.obj = store or Path(os.environ.get("TEMPBENCH_STORE") or "tempbench-store")
+    context.obj = store
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,7 @@ import typer
 from tempbench.errors import require
 
 if TYPE_CHECKING:
-    from store import Store
+    from stages.bench import Bench
 
 StoreOption = Annotated[
     Path | None,
@@ -62,11 +63,13 @@ def ask(question: str) -> bool:
         return False
 
 
-def open_store(context: typer.Context, folder: Path | None) -> Store:
+def open_bench(
+    context: typer.Context, folder: Path | None, agree: Callable[[str], bool] = ask
+) -> Bench:
     """`--store` may stand before or after the command."""
-    from store import Store
+    from stages.bench import Bench
 
-    return Store((folder or context.obj).expanduser())
+    return Bench(folder or context.obj, agree)
 
 
 def settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:

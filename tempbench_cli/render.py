@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import rich.table
@@ -14,12 +14,11 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from stages.jobs.workers import leads
+from stages.jobs.launcher import leads
 from stages.table import Table
 
 if TYPE_CHECKING:
-    from stages.jobs.graph import Results
-    from store import Store
+    from stages.results import Made
 
 WIDE = 10_000
 
@@ -38,7 +37,7 @@ class Notes(logging.Handler):
         say(self.format(record))
 
 
-def _cell(value: Any) -> Text:
+def _text(value: Any) -> Text:
     text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
     return Text(_harmless(text))
 
@@ -48,9 +47,9 @@ def _grid(table: Table) -> rich.table.Table:
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
     )
     for column in table.columns:
-        grid.add_column(_cell(column), overflow="fold")
+        grid.add_column(_text(column), overflow="fold")
     for row in table.rows:
-        grid.add_row(*map(_cell, row))
+        grid.add_row(*map(_text, row))
     return grid
 
 
@@ -61,25 +60,29 @@ def show(tables: Iterable[Table]) -> None:
         if not console.is_terminal or console.width < 10 * len(table.columns):
             console = Console(width=WIDE)
         if table.title:
-            console.print(_cell(table.title), style="bold", soft_wrap=True)
+            console.print(_text(table.title), style="bold", soft_wrap=True)
         console.print(_grid(table))
         for note in table.notes:
-            console.print(_cell(note), style="dim", soft_wrap=True)
+            console.print(_text(note), style="dim", soft_wrap=True)
         console.print()
 
 
-def conclude(store: Store, sweep: Results, next_command: str, tables: Iterable[Table] = ()) -> None:
-    """End a stage: what it made, what it could not, and what to do next."""
-    from stages.housekeeping.status import describe
+def conclude(call: Callable[[], Made]) -> None:
+    """Run a stage, and end it with what it made, what failed, and what to do next."""
+    from stages.results import SomeFailedError
 
-    if sweep.listed:
-        show([Table(["work", "state"], sweep.listed)])
-    show([*describe(store, [work for work in sweep.done if work.path]), *tables])
-    for name, reason in sweep.skipped:
-        say(f"Skipped {name}: {reason}")
-    for name, reason in sweep.failed:
+    try:
+        made = call()
+    except SomeFailedError as error:
+        made = error.made
+    show(made.all_tables())
+    for name, reason in made.failed:
         say(f"Failed {name}: {reason}")
-    if sweep.failed and leads():  # another's exit would have the launcher end the report
+    if made.waiting:
+        say(f"Next, where there is a network: {'; '.join(made.waiting)}. Then repeat this command.")
+    if not leads():  # another process's failure would have the launcher end the report
+        return
+    if made.failed:
         raise typer.Exit(1)
-    if sweep.done and leads():
-        say(f"Next: {next_command}")
+    if (made.done or made.tables) and not (made.waiting or made.context.dry_run):
+        say(f"Next: {made.next_command}")

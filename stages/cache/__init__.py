@@ -1,31 +1,72 @@
-"""The `cache` stage: activations to train on, from a model or from a synthetic bench."""
+"""The `cache` stage: activations to train on."""
 
-from stages.cache import synthetic, text
-from stages.jobs.graph import Job, Results, perform_all
-from stages.settings import Settings, field_types, grid, make, parse
-from store import Store
-from tempbench.errors import require
-from tempbench.synthetic.benches import Bench
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
 
+from stages.cache import generated, text
+from stages.cache.generated import BENCHES, ProcessConfig, TensorConfig
+from stages.data.source import PYTHON_DOCS
+from stages.inputs.models import preview_model
+from stages.jobs.dry_run import Preview
+from stages.jobs.graph import Job
+from stages.jobs.steps import Context, Step
+from stages.settings import Settings, grid, make, parse
+from tempbench.errors import InputError, require
+from tempbench.synthetic.benches import SyntheticBench
+from tempbench.training.architectures import setting_types
 
-def configs(settings: Settings) -> list[text.CacheConfig | Bench]:
-    """The caches that the settings ask for."""
-    rest = {name: value for name, value in settings.items() if name != "name"}
-    kind: type[text.CacheConfig | Bench] = text.CacheConfig
-    if str(rest.get("model")) in synthetic.BENCHES:
-        kind = synthetic.BENCHES[rest.pop("model")]
-    found = [make(kind, cell) for cell in grid(rest, field_types(kind))]
-    require(len(found) == 1 or "name" not in settings, "--name fits one cache, not a sweep.")
-    return found
-
-
-def plan(store: Store, settings: Settings) -> list[Job]:
-    name = parse("name", settings.get("name"), str | None)
-    return [
-        synthetic.plan(store, c, name) if isinstance(c, Bench) else text.plan(store, c, name)
-        for c in configs(settings)
-    ]
+Config = text.CacheConfig | SyntheticBench | TensorConfig | ProcessConfig
 
 
-def cache(store: Store, settings: Settings, dry_run: bool = False) -> Results:
-    return perform_all(store, plan(store, settings), dry_run)
+class CacheStep(Step):
+    """`model` names a language model or a bench, or is a user's process or tensors."""
+
+    has_jobs = makes_caches = True
+
+    def __init__(self, settings: Settings) -> None:
+        rest = dict(settings)
+        self.name: str | None = parse("name", rest.pop("name", None), str | None)
+        self._source = source = rest.get("model", "")
+        kind: type[Config] = text.CacheConfig
+        if isinstance(source, str) and source in BENCHES:
+            kind = BENCHES[rest.pop("model")]
+        elif not isinstance(source, str | PurePath) and not _are_names(source):
+            kind = ProcessConfig if hasattr(rest.pop("model"), "sample") else TensorConfig
+        self.configs = [make(kind, values) for values in grid(rest, setting_types(kind))]
+        require(len(self.configs) == 1 or not self.name, "--name fits one cache, not a sweep.")
+
+    def preview(self, preview: Preview) -> None:
+        preview.caches, preview.runs = len(self.configs), 0
+        for config in self.configs:
+            if isinstance(config, text.CacheConfig):
+                preview_model(preview, config.model, config.adapter)
+                preview.reads(config.data)
+
+    def _job(self, context: Context, config: Config) -> Job[Any]:
+        store = context.store
+        if isinstance(config, SyntheticBench):
+            return generated.plan_bench(store, config, self.name)
+        if not isinstance(config, text.CacheConfig):
+            return generated.plan_given(store, self._source, config, self.name)
+        if context.dry_run and config.data in context.preview.promised:
+            # The file does not exist yet, and only the cache's size matters here.
+            stand_in = replace(config, data=PYTHON_DOCS, text_column="text")
+            return text.plan(store, stand_in, self.name or f"cache of {config.data}")
+        return text.plan(store, config, self.name)
+
+    def plan(self, context: Context) -> list[Job[Any]]:
+        try:
+            jobs = [self._job(context, config) for config in self.configs]
+        except InputError as error:
+            # A recipe's dry run has listed this input as out of reach, and goes on to the others.
+            if str(error) not in context.preview.access.values():
+                raise
+            context.preview.incomplete, jobs = True, []
+        context.caches, context.runs = [job.request.planned() for job in jobs], None
+        return jobs
+
+
+def _are_names(source: object) -> bool:
+    """A recipe may list several models."""
+    return isinstance(source, list) and bool(source) and isinstance(source[0], str)

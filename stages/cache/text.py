@@ -7,31 +7,32 @@ import re
 import tempfile
 import weakref
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 import numpy as np
 
 from stages.data import Data, Record, open_data
 from stages.data.source import Hub
-from stages.inputs.models import model_facts, model_identity, named_model
+from stages.inputs.models import Dtype, model_identity, model_metadata, named_model
 from stages.jobs.graph import Job
-from stages.jobs.progress import Progress, bar, log
+from stages.jobs.progress import Progress
 from stages.jobs.resources import check_disk, disk_use
 from stages.settings import changed, make_key, make_name
 from store import Outcome, Request, Running, Store
+from store.metadata import CacheMetadata
 from tempbench.activations.cache import is_complete
 from tempbench.activations.writer import CacheWriter, Entry
 from tempbench.devices import describe
 from tempbench.errors import InputError, require, require_positive
 from tempbench.lm.model import LanguageModel
 from tempbench.lm.tokens import Messages, Tokens, chunks, render_chat, tokenize
+from tempbench.progress import bar, log
 
 VERSION = 1
-Dtype = Literal["float16", "bfloat16", "float32"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +67,14 @@ class CacheConfig:
         require(self.sequences > 1, "--sequences must be 2 or more: one is held out.")
         require(self.context > 1, "--context must be 2 or more: position 0 is not stored.")
         require(0 < self.held_out < 1, f"held_out must be between 0 and 1, not {self.held_out}.")
-        require(self.layers, f"--layer takes a layer or a range, as 13 or 11-15; not {self.layer}.")
+        parse_layers(self.layer)
 
-    @property
-    def layers(self) -> range:
-        found = re.fullmatch(r"(\d{1,9})(?:[-–](\d{1,9}))?", self.layer.replace(" ", ""))
-        return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+
+def parse_layers(text: str) -> range:
+    found = re.fullmatch(r"(\d{1,9})(?:[-–](\d{1,9}))?", text.replace(" ", ""))
+    layers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+    require(layers, f"--layer takes a layer or a range, as 13 or 11-15; not {text}.")
+    return layers
 
 
 def _content(record: Record, column: str) -> str | Messages:
@@ -150,51 +153,39 @@ class Corpus:
             yield Entry(row, Tokens(*tokens), held_out=digest < self._cut)
 
 
-def plan(store: Store, config: CacheConfig, given_name: str | None) -> Job:
+def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetadata]:
     data = open_data(config.data)
     lm = named_model(config.model, config.adapter, config.model_dtype)
-    lm.check(config.layers, config.context)
-    layers, corpus = list(config.layers), Corpus(config, data, lm)
+    lm.check(parse_layers(config.layer), config.context)
+    layers, corpus = list(parse_layers(config.layer)), Corpus(config, data, lm)
     contents = data.fingerprint(text for _, text in islice(corpus.documents(), config.sequences))
     column = config.text_column if isinstance(data, Hub) else None
     key = make_key("cache", VERSION, changed(config), model_identity(lm), layers, contents, column)
-    name = make_name(key, Path(lm.source.name).name, f"L{config.layer}", Path(data.label).stem)
-    facts: dict[str, Any] = model_facts(lm) | {
-        "data": data.label,
-        "contents": contents,
-        "layers": layers,
-        "d": lm.d,
-        "positions": config.context - 1,
-    }
-    request = Request(
-        key=key,
-        kind="cache",
-        default_name=name,
-        name=given_name,
-        config=asdict(config),
-        facts=facts,
-        whereabouts=model_facts(lm),
-    )
+    metadata = CacheMetadata(
+        data=data.label, contents=contents, layers=layers, d=lm.d, positions=config.context - 1
+    ).with_model(model_metadata(lm))
+    words = Path(lm.source.name).name, f"L{config.layer}", Path(data.label).stem
+    request = Request(key, make_name(key, *words), metadata, name, asdict(config))
+    writer = CacheWriter(lm, corpus.entries, layers, config.dtype, partial(store.lock, key))
+    most_tokens = config.sequences * metadata.positions
 
     def check_room(tokens: int) -> None:
-        size = writer.size(tokens) - disk_use(store.root / "caches" / name)
+        size = writer.size(tokens) - disk_use(store.root / str(request.path))
         check_disk(store.root, size, "This cache", "Lower --sequences, cache fewer layers")
 
     def prepare() -> None:
         if isinstance(data, Hub):  # streaming is slow, so do not wait for the exact size
-            check_room(config.sequences * (config.context - 1))
+            check_room(most_tokens)
         corpus.read()
         check_room(corpus.tokens)
         _ = lm.model
 
-    writer = CacheWriter(lm, corpus.entries, layers, config.dtype, partial(store.lock, key))
-
     def action(running: Running) -> Outcome:
-        about = {"config": request.config, **facts}
+        about = {"config": request.config, **metadata.as_dict()}
         with Progress(running, corpus.sequences, "sequences") as progress:
             progress.flush()
             made = writer.write(running.folder, about, progress.advance)
-        return Outcome(made.counts())
+        return Outcome(replace(metadata, **made.counts()))
 
     return Job(
         request,
@@ -202,6 +193,7 @@ def plan(store: Store, config: CacheConfig, given_name: str | None) -> Job:
         describe(lm.device),
         prepare,
         is_complete,
-        cost=math.inf,  # all else waits for it
         assist=lambda work: writer.fill(store.folder(work)),
+        cost=math.inf,  # all else waits for it
+        disk=partial(writer.size, most_tokens),
     )

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from stages.data import Data, Record
 from stages.data.source import Hub
 from stages.data.table import pick
-from stages.jobs.progress import log
 from tempbench.errors import require
 from tempbench.metrics.splits import TEST_SHARE
+from tempbench.progress import log
 from tempbench.shipped import shipped
 
 LICENCE_CHARACTERS, CODE_CHARACTERS = 150, 534

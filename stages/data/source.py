@@ -10,8 +10,8 @@ from pathlib import Path
 
 from stages.data.files import READERS
 from stages.data.table import Record, pick
-from stages.settings import make_key, nearest
-from tempbench.errors import InputError, require
+from stages.settings import make_key
+from tempbench.errors import InputError, nearest, require
 from tempbench.shipped import shipped
 
 PYTHON_DOCS = "python-docs"

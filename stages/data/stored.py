@@ -6,24 +6,33 @@ from typing import Literal
 
 from stages.data import Data, Record
 from stages.data.table import pick
-from store import Store
+from store import Store, Work
+from store.metadata import JudgedMetadata
 from tempbench.errors import require
 
 PAGE = 512
 
 
 class Stored(Data):
-    """The rows of the finished work that was last asked for."""
+    """The rows of `work` or, by default, of the finished work that was last asked for."""
 
-    def __init__(self, store: Store, table: Literal["traces", "rollouts"]) -> None:
-        found = store.work(f"status = 'done' AND key IN (SELECT key FROM {table})")
+    def __init__(
+        self,
+        store: Store,
+        table: Literal["traces", "rollouts"],
+        work: Work[JudgedMetadata] | None = None,
+    ) -> None:
+        found = (
+            [work] if work else store.all(f"status = 'done' AND key IN (SELECT key FROM {table})")
+        )
         suite = "backtracking" if table == "traces" else "misalignment"
         require(
             found,
             f"There are no {table} in {store.root}. Give a file with --data, or make them with "
             f"`tempbench steer {suite}`.",
         )
-        self._store, self._table, self.work = store, table, found[-1]
+        self._store, self._table = store, table
+        self.work: Work[JudgedMetadata] = found[-1]
         self.label, self.origin = self.work.name, self.work.key
 
     def records(self, columns: Sequence[str]) -> Iterator[Record]:

@@ -1,122 +1,121 @@
 """The `eval` stage: a suite's scores for some runs, beside its controls."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from stages.eval.core import Core
-from stages.eval.detection import Backtracking, Misalignment
-from stages.eval.features import Features
-from stages.eval.preference import Preference
-from stages.eval.probing import Probing
-from stages.eval.suite import Run, Suite
-from stages.eval.synthetic import Coupling, Denoising
-from stages.jobs.graph import Job, Results, perform_all
-from stages.jobs.progress import log
-from stages.jobs.workers import launched
-from stages.settings import Settings, as_text, changed, choose, make, make_key, make_name
-from store import Request, Store, Work
+from stages import descriptions
+from stages.eval.inputs import Inputs
+from stages.eval.suites import SUITES
+from stages.inputs.evaluations import outcome
+from stages.inputs.runs import Run, at_once, chosen_runs
+from stages.jobs.dry_run import Preview
+from stages.jobs.graph import Job, finished
+from stages.jobs.launcher import launched
+from stages.jobs.steps import Context, Step
+from stages.settings import Settings, as_text, changed, make_key, make_name, run_names, split
+from store import Outcome, Request, Running
+from store.metadata import EvaluationMetadata
 from tempbench.devices import default_device, describe
-from tempbench.errors import InputError, require
+from tempbench.errors import InputError, choose, require
+from tempbench.progress import log
 
 ROWS = 100_000
-"""About as many windows as an evaluation encodes, to rank it among training runs."""
-SUITES: dict[str, type[Suite[Any]]] = {
-    "core": Core,
-    "denoising": Denoising,
-    "coupling": Coupling,
-    "probing": Probing,
-    "preference": Preference,
-    "backtracking": Backtracking,
-    "misalignment": Misalignment,
-    "features": Features,
-}
+"""About as many windows as an evaluation encodes, to rank its cost among training runs."""
 
 
-def make_suite(store: Store, name: str, settings: Settings) -> Suite[Any]:
-    kind = choose(SUITES, name, "suite")
-    return kind(store, make(kind.config_type, settings))
+class EvalStep(Step):
+    has_jobs = True
 
+    def __init__(self, settings: Settings) -> None:
+        rest = dict(settings)
+        self.name, self.runs = str(rest.pop("suite", None)), run_names(rest.pop("runs", ()))
+        suite, inputs = choose(SUITES, self.name, "suite")
+        self.data_config, self.config = split(rest, inputs.settings, suite.config)
+        self._given = as_text(rest)
 
-def _cell(name: str, suite: Suite[Any], run: Run, controls: bool) -> Job:
-    data, settings, layer = suite.dataset(run), changed(suite.config), run.config.layer
-    scored = [run.cache.key, layer] if controls else [run.work.key]
-    protocol = make_key(name, suite.version, settings, data.contents)
-    key = make_key("eval", protocol, scored)
-    request = Request(
-        key=key,
-        kind="evaluation",
-        default_name=make_name(key, name, "controls" if controls else run.work.default_name),
-        has_folder=False,
-        config=asdict(suite.config),
-        facts={
-            "suite": name,
-            "run": None if controls else run.work.key,
-            "cache": run.cache.key,
-            "layer": layer,
-            "data": data.label,
-            "model": data.model,
-            "judge": data.judge,
-            "settings": as_text(settings),
-            "protocol": protocol,
-            "question": make_key(name, settings, data.origin, scored),
-        },
-        inputs=[run.cache.key if controls else run.work.key],
-    )
-    score = suite.controls if controls else suite.score
-    # A lone process keeps the runs' order, in which it seldom changes models.
-    cost = ROWS * run.work.facts["parameters"] * launched()
-    device = describe(default_device())
-    return Job(request, lambda running: score(run), device, lambda: suite.prepare(run), cost=cost)
+    def preview(self, preview: Preview) -> None:
+        SUITES[self.name][1].preview(self.data_config, preview)
 
-
-def cells_for(name: str, suite: Suite[Any], run: Run) -> list[Job]:
-    """The run's controls, if the suite has any, and its own scores."""
-    kinds = (True, False) if suite.has_controls else (False,)
-    return [_cell(name, suite, run, controls) for controls in kinds]
-
-
-def named_runs(store: Store, names: Sequence[str]) -> list[Work]:
-    """The runs of these names, or with no names every finished run."""
-    runs = [store.observed(store.find("run", name)) for name in names]
-    for run in runs:
-        state = "was removed" if run.status == "removed" else "is not finished"
-        require(
-            run.status == "done",
-            f"The run {run.name} {state}. Repeat its `tempbench train` command.",
+    def _job(self, inputs: Inputs[Any, Any], run: Run, controls: bool) -> Job[EvaluationMetadata]:
+        """The job that scores the run or, with `controls`, the controls of its cache and layer."""
+        suite, data, c = SUITES[self.name][0], inputs.provenance(run), run.config
+        settings = changed(self.data_config) | changed(self.config)
+        scored = [run.cache.key, c.layer] if controls else [run.work.key]
+        protocol = make_key(self.name, suite.version, settings, data.contents)
+        key = make_key("eval", protocol, scored)
+        metadata = EvaluationMetadata(
+            suite=self.name,
+            run=None if controls else run.work.key,
+            cache=run.cache.key,
+            layer=c.layer,
+            data=data.label,
+            model=data.model,
+            judge=data.judge,
+            settings=as_text(settings),
+            protocol=protocol,
+            question=make_key(self.name, settings, data.origin, scored),
         )
-    if not names:
-        made = store.work("kind = 'run' AND status = 'done'")
-        runs = [run for run in map(store.observed, made) if run.status == "done"]
-        if len(runs) < len(made):
-            log.info("Leaving out %d removed run(s).", len(made) - len(runs))
-    require(runs, f"There is no finished run in {store.root}. Make one with `tempbench train`.")
-    return runs
+        request = Request(
+            key,
+            make_name(key, self.name, "controls" if controls else run.work.default_name),
+            metadata,
+            config=asdict(self.data_config) | asdict(self.config),
+            inputs=[str(scored[0]), *(cache.key for cache in data.caches)],
+        )
 
+        def score(running: Running) -> Outcome:
+            descriptions.record(run.store, suite.description)
+            if controls and suite.controls:
+                return outcome(metadata, suite.controls(inputs.data(run), c.layer))
+            untrained = run.untrained() if suite.untrained else None
+            result = suite.evaluate(run.dictionary(), inputs.data(run), self.config, untrained)
+            return outcome(metadata, result)
 
-def evaluate_runs(
-    store: Store, name: str, runs: Sequence[Work], settings: Settings, strict: bool = False
-) -> Results:
-    """Runs that do not suit the suite are skipped with the reason or, if `strict`, refused."""
-    suite, caches = make_suite(store, name, settings), store.work("kind = 'cache'")
-    by_key = {cache.key: cache for cache in caches}
-    cells, skipped = [], []
-    for work in runs:
-        run = Run(store, work, by_key[work.facts["cache"]])
-        if skip_reason := suite.skip_reason(run):
-            require(not strict, f"eval {name} cannot score {work.name}. {skip_reason}")
-            skipped.append((work.name, skip_reason))
-            continue
-        cells += cells_for(name, suite, run)
-    if skipped and not cells:
-        raise InputError(f"No run suits eval {name}. {skipped[0][0]}: {skipped[0][1]}")
-    log.info("Scoring %d run(s) on %s.", len(runs) - len(skipped), name)
-    results = perform_all(store, cells)
-    results.skipped += skipped
-    results.failed += suite.failed.items()
-    return results
+        return Job(
+            request,
+            score,
+            describe(default_device()),
+            prepare=lambda: inputs.data(run),
+            # A lone process keeps the runs' order, in which it seldom changes models.
+            cost=ROWS * c.n_latents * c.slots * c.d_in if launched() else 0,
+            at_once=1 if run.shape.model else at_once(c),
+        )
 
+    def _skip_reason(self, inputs: Inputs[Any, Any], run: Run) -> str | None:
+        suite = SUITES[self.name][0]
+        if reason := suite.skip_reason(
+            run.config.window, run.shape, self.config
+        ) or inputs.skip_reason(run):
+            return reason
+        if run.missing_object:  # scores that the store has already can still be shown
+            return (
+                None if finished(run.store, self._job(inputs, run, False)) else run.missing_object
+            )
+        return run.lacks(suite.needs)
 
-def evaluate(store: Store, name: str, runs: Sequence[str], settings: Settings) -> Results:
-    make_suite(store, name, settings)  # so that a mistake here is named before a lack of runs
-    return evaluate_runs(store, name, named_runs(store, runs), settings, strict=bool(runs))
+    def plan(self, context: Context) -> list[Job[Any]]:
+        """A run that does not suit the suite is skipped with the reason, or refused if named."""
+        if context.dry_run:
+            context.results.listed.append(
+                (f"eval {self.name} {self._given}".strip(), "for each run")
+            )
+            return []
+        suite, source = SUITES[self.name]
+        inputs, jobs, skipped = source(context.store, self.data_config), [], []
+        runs = chosen_runs(context, self.runs)
+        for run in runs:
+            if reason := self._skip_reason(inputs, run):
+                # A wrapped function joins every suite that it can serve, so it is never an error.
+                allowed = not self.runs or (run.make_own and reason == run.lacks(suite.needs))
+                require(allowed, f"eval {self.name} cannot score {run.work.name}. {reason}")
+                skipped.append((run.work.name, reason))
+                continue
+            if suite.controls:
+                jobs.append(self._job(inputs, run, controls=True))
+            jobs.append(self._job(inputs, run, controls=False))
+        if skipped and not jobs and not self.runs:
+            raise InputError(f"No run suits eval {self.name}. {skipped[0][0]}: {skipped[0][1]}")
+        log.info("Scoring %d run(s) on %s.", len(runs) - len(skipped), self.name)
+        context.results.skipped += skipped
+        context.results.failed += inputs.failed.items()
+        return jobs

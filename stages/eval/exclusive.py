@@ -1,24 +1,20 @@
-"""ExclusiveSelect (G.6): the feature that each token of a text has most to itself."""
+"""`exclusive`: the feature that each token of a text has most to itself (appendix G.6)."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tokenizers.decoders import DecodeStream
-from torch import Tensor
 
-from stages.eval.suite import Run
 from stages.inputs.models import recorded_model
-from stages.jobs.graph import Job, Results, perform_all
-from stages.report.export import table_of
+from stages.inputs.runs import Run, chosen_runs
+from stages.jobs.graph import Job, run_jobs
+from stages.jobs.steps import Context, Step
 from stages.settings import make_key, make_name
-from stages.table import Table
-from store import Outcome, Request, Running, Store, Work
-from tempbench.dictionaries import Dictionary
+from stages.table import table_of
+from store import Outcome, Request, Running
+from store.metadata import ExclusiveMetadata
 from tempbench.errors import require
-from tempbench.lm.tokens import tokenize
-from tempbench.metrics.features import exclusive_select, position_norms
-from tempbench.sparse.pooling import overlap_mean
+from tempbench.evals.features import exclusive_features
+from tempbench.lm.tokens import pieces, tokenize
 
 VERSION = 1
 LONGEST = 128
@@ -34,30 +30,8 @@ ORDER BY position
 """
 
 
-def pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:
-    """Each token's text. A character that takes several tokens goes to the last of them."""
-    stream = DecodeStream(skip_special_tokens=False)
-    return [stream.step(tokenizer.backend_tokenizer, i) or "" for i in ids]
-
-
-def exclusive_rows(dictionary: Dictionary, x: Tensor, tokens: list[str]) -> list[dict[str, Any]]:
-    """A[p, j] is z_j · ‖D_j at p‖, averaged over the windows of x (positions, width) at p."""
-    norms = position_norms(dictionary.slabs(), dictionary.config.window)
-    contributions = overlap_mean(dictionary.encode(x), norms).to_dense().clamp(min=0).cpu()
-    chosen = zip(tokens, exclusive_select(contributions).tolist(), strict=True)
-    return [
-        {
-            "position": position,
-            "token": token,
-            "feature": None if j < 0 else j,
-            "contributions": (contributions[:, j] * (j >= 0)).tolist(),
-        }
-        for position, (token, j) in enumerate(chosen, 1)
-    ]
-
-
-def _cell(run: Run, text: str) -> Job:
-    lm, c = recorded_model(run.cache.facts), run.config
+def _job(run: Run, text: str) -> Job[Any]:
+    lm, c = recorded_model(run.cache.metadata), run.config
     ids = tokenize(lm.tokenizer, text).ids
     most = min(LONGEST, (lm.max_positions or LONGEST + 1) - 1)
     require(
@@ -66,31 +40,35 @@ def _cell(run: Run, text: str) -> Job:
         f"{c.window} to {most}. Give a {'longer' if len(ids) <= c.window else 'shorter'} one.",
     )
     key = make_key("exclusive", VERSION, run.work.key, ids)
-    request = Request(
-        key=key,
-        kind="exclusive",
-        default_name=make_name(key, "exclusive", run.work.default_name),
-        has_folder=False,
-        config={"text": text},
-        facts={"run": run.work.key},
-        inputs=[run.work.key],
+    name, metadata = (
+        make_name(key, "exclusive", run.work.default_name),
+        ExclusiveMetadata(run=run.work.key),
     )
 
     def action(running: Running) -> Outcome:
         x = torch.cat(lm.capture([ids], c.layers), -1)[0, 1:]
-        rows = exclusive_rows(run.dictionary(), x, pieces(lm.tokenizer, ids)[1:])
-        return Outcome(tables={"exclusive_rows": rows})
+        rows = exclusive_features(run.dictionary(), x, pieces(lm.tokenizer, ids)[1:])
+        return Outcome(tables={"exclusive_rows": [row._asdict() for row in rows]})
 
+    request = Request(key, name, metadata, config={"text": text}, inputs=[run.work.key])
     return Job(request, action, prepare=lambda: lm.model)
 
 
-def exclusive(store: Store, works: Sequence[Work], text: str) -> tuple[Results, list[Table]]:
-    require(text.encode(errors="replace").decode() == text, "Give UTF-8 text.")
-    runs = [Run(store, work, store.find("cache", work.facts["cache"])) for work in works]
-    names = {run.work.key: run.work.name for run in runs if run.cache.facts["model"]}
-    require(names, "Only a run trained on a language model can read a text. Name one.")
-    results = perform_all(store, [_cell(run, text) for run in runs if run.work.key in names])
-    results.skipped += [(w.name, "It reads synthetic data.") for w in works if w.key not in names]
-    return results, [
-        table_of(store.select(_CHOSEN, work.key), names[work.facts["run"]]) for work in results.done
-    ]
+class ExclusiveStep(Step):
+    def __init__(self, text: str, runs: list[str]) -> None:
+        self.text, self.runs = text, runs
+        require(self.text.encode(errors="replace").decode() == self.text, "Give UTF-8 text.")
+
+    def run(self, context: Context) -> None:
+        runs, results = {}, context.results
+        for run in chosen_runs(context, self.runs):
+            no_text = None if run.shape.model else "Its cache came from no language model."
+            if reason := no_text or run.missing_object or run.lacks("decoder"):
+                results.skipped.append((run.work.name, reason))
+            else:
+                runs[run.work.key] = run
+        require(runs, "Only a run trained on a language model, with a decoder, can read a text.")
+        results.extend(run_jobs(context.store, [_job(run, self.text) for run in runs.values()]))
+        for work in results.done:
+            rows = context.store.select(_CHOSEN, work.key)
+            results.tables.append(table_of(rows, runs[work.metadata.run].work.name))

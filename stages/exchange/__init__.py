@@ -13,9 +13,8 @@ from huggingface_hub.errors import HFValidationError
 import tempbench
 from stages.eval import named_runs
 from stages.jobs.graph import Job, Results, perform_all
-from stages.jobs.progress import log
 from stages.jobs.resources import check_disk
-from stages.settings import Settings, as_text, changed, choose, make, make_key, make_name
+from stages.settings import Settings, as_text, changed, make, make_key, make_name
 from stages.train import chosen_cache
 from store import Outcome, Request, Running, Store, Work
 from tempbench import formats
@@ -23,8 +22,9 @@ from tempbench.activations.cache import Cache
 from tempbench.dictionaries import Dictionary
 from tempbench.dictionaries.folder import CONFIG, WEIGHTS, config_as_json, write_config
 from tempbench.dictionaries.portable import Portable
-from tempbench.errors import InputError, require
+from tempbench.errors import InputError, choose, require
 from tempbench.files import intact, write_tensors
+from tempbench.progress import log
 from tempbench.training.loop import held_out_batch, held_out_scores
 from tempbench.training.trainer import TrainConfig, samples
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from stages.grading.record import Record, Reply, Verdict, latest, spent_since
 from stages.grading.rubric import Call, Fields, Rubric, label
-from stages.jobs.progress import bar, log
 from stages.settings import make_key
 from store import Store
 from tempbench.errors import InputError, require, require_positive
+from tempbench.progress import bar, log
 from tempbench.shipped import shipped
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import yaml
 
 from stages.data.files import lines
 from stages.grading.sentences import sentence_spans
-from stages.settings import make, make_key, nearest
-from tempbench.errors import InputError, require, require_positive
+from stages.settings import make, make_key
+from tempbench.errors import InputError, nearest, require, require_positive
 from tempbench.shipped import FOLDER
 
 Fields = Mapping[str, str]

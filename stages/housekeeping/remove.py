@@ -1,21 +1,23 @@
-"""The `rm` stage: free the disk that work takes, and keep its records."""
+"""`rm`: free the disk that work takes, and keep its records."""
 
 import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
-from stages.jobs.progress import log
 from stages.jobs.resources import disk_use, size_text
 from store import Store, Work
+from store.metadata import KINDS
 from tempbench.errors import require
+from tempbench.progress import log
 
 LISTED = 5
 
 
-def _find(store: Store, name: str) -> Work:
-    kinds = {work.kind for work in store.work("path IS NOT NULL")}
-    found = [work for kind in sorted(kinds) if (work := store.named(kind, name))]
+def _find(store: Store, name: str) -> Work[Any]:
+    named = (store.named(kind, name) for kind in KINDS.values() if kind.has_folder)
+    found = [work for work in named if work]
     require(
         found,
         f"There is no cache or run named {name} in {store.root}. `tempbench status` lists them.",
@@ -24,45 +26,47 @@ def _find(store: Store, name: str) -> Work:
     require(len(found) == 1, f"{name} names more than one thing. Give {options}.")
     folder = store.folder(found[0])
     require(
-        folder.resolve().parent == (store.root / f"{found[0].kind}s").resolve(),
+        folder.resolve().parent == (store.root / f"{found[0].metadata.kind}s").resolve(),
         f"{folder} leads out of the store, to {folder.resolve()}. Delete that yourself.",
     )
     return found[0]
 
 
-def _dependents(store: Store, work: Work) -> list[Work]:
-    found = store.work("key != $1 AND contains(inputs || facts, $1)", work.key)
-    return [store.observed(other) for other in found]
+def _dependents(store: Store, work: Work[Any]) -> list[Work[Any]]:
+    """The work that was made from this. It is an error if any process is using this now."""
+    found = store.all("key != $1 AND contains(inputs || facts, $1)", work.key)
+    found = [store.observed(other) for other in found]
+    users = [other.name for other in found if other.status == "running"]
+    require(
+        not users and not store.is_in_use(work.key),
+        f"{work.name} is in use for {', '.join(users) or 'another command'}. Wait for that, or "
+        "stop it first.",
+    )
+    return found
 
 
-def _describe(work: Work, size: int, dependents: Sequence[Work]) -> str:
-    parts = []
+def _describe(work: Work[Any], size: int, dependents: Sequence[Work[Any]]) -> str:
+    lines = []
     for kind, count in Counter(other.kind for other in dependents).items():
-        names = [other.name for other in dependents if other.kind == kind]
-        more = f" and {count - LISTED:,} more" * (count > LISTED)
-        parts.append(f"\n  {count:,} {kind}{'s' * (count > 1)}: {', '.join(names[:LISTED])}{more}")
-    made = f"Made from it, and kept:{''.join(parts)}" if parts else "Nothing was made from it."
+        names = ", ".join([other.name for other in dependents if other.kind == kind][:LISTED])
+        more = f" and {count - LISTED:,} more" if count > LISTED else ""
+        lines.append(f"\n  {count:,} {kind}{'s' if count > 1 else ''}: {names}{more}")
+    made = f"Made from it, and kept:{''.join(lines)}" if lines else "Nothing was made from it."
     return f"The {work.kind} {work.name} takes {size_text(size)}. {made}"
 
 
 def remove(store: Store, names: Sequence[str], agree: Callable[[str], bool]) -> int:
     """Delete the folders, after saying what was made from them. Returns the bytes freed."""
     works = {work.key: work for work in (_find(store, name) for name in names)}.values()
-    with ExitStack() as claims:
-        total, unused = 0, []
+    sizes = [disk_use(store.folder(work)) for work in works]
+    for work, size in zip(works, sizes, strict=True):
+        log.info("%s", _describe(work, size, _dependents(store, work)))
+    require(agree(f"Free {size_text(sum(sizes))}?"), "Nothing was removed.")
+    with ExitStack() as locks:
+        # Another command may have started while the question waited.
+        unused = [work for work in works if not _dependents(store, work)]
         for work in works:
-            claims.enter_context(store.holding(work))
-            dependents = _dependents(store, work)
-            for other in dependents:
-                require(
-                    other.status != "running" or other.key in {w.key for w in works},
-                    f"{work.name} is in use for {other.name}. Wait for that, or stop it first.",
-                )
-            size = disk_use(store.folder(work))
-            log.info("%s", _describe(work, size, dependents))
-            total += size
-            unused += [work] * (not dependents)
-        require(agree(f"Free {size_text(total)}?"), "Nothing was removed.")
+            locks.enter_context(store.holding(work))
         for folder in map(store.folder, works):
             # Renamed first, so that a kill leaves no half of a folder that could pass as whole.
             doomed = folder.with_name(f"{folder.name}.removed")
@@ -73,4 +77,4 @@ def remove(store: Store, names: Sequence[str], agree: Callable[[str], bool]) -> 
         # Last, because a full disk has no room for a transaction until now.
         for work in unused:
             store.forget_unfinished(work)
-    return total
+    return sum(sizes)

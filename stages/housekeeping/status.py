@@ -1,34 +1,36 @@
 """What a store holds, and how far each piece of work has come."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from stages.jobs.resources import disk_use, size_text
 from stages.table import Table
 from store import Store, Work
+from store.metadata import CacheMetadata, RunMetadata
 
 
-def _details(work: Work) -> str:
-    facts = work.facts
+def _details(work: Work[Any]) -> str:
+    about = work.metadata
     if work.status == "removed":
         return "its scores stay; repeat its command to make it again"
     if work.status != "done":
         return work.error or ("repeat its command to resume" if work.status != "running" else "")
-    if work.kind == "cache":
-        outliers = max(facts["outliers"])
+    if isinstance(about, CacheMetadata):
+        outliers = max(about.outliers)
         return (
-            f"{facts['sequences']:,} sequences ({facts['held_out']:,} held out), "
-            f"{facts['tokens']:,} tokens, {outliers:,} outliers ({outliers / facts['tokens']:.1%})"
+            f"{about.sequences:,} sequences ({about.held_out:,} held out), "
+            f"{about.tokens:,} tokens, {outliers:,} outliers ({outliers / about.tokens:.1%})"
         )
-    if work.kind == "run":
-        nmse = "no value" if facts["nmse"] is None else f"{facts['nmse']:.3f}"
-        dead = "" if facts["dead"] is None else f", {facts['dead']:,} dead"
-        smoke = ", smoke run" if facts["smoke"] else ""
-        return f"held-out NMSE {nmse}, L0 {facts['l0']:.1f}{dead}{smoke}"
+    if isinstance(about, RunMetadata):
+        nmse = "no value" if about.nmse is None else f"{about.nmse:.3f}"
+        dead = "" if about.dead is None else f", {about.dead:,} dead"
+        smoke = ", smoke run" if about.smoke else ""
+        return f"held-out NMSE {nmse}, L0 {about.l0:.1f}{dead}{smoke}"
     return ""
 
 
-def describe(store: Store, works: Sequence[Work]) -> list[Table]:
-    """A table for each kind of work."""
+def describe(store: Store, works: Sequence[Work[Any]]) -> list[Table]:
+    """A table for each kind of work among these."""
     rows: dict[str, list[list[str]]] = {}
     for work in map(store.observed, works):
         progress = f"{work.progress:,}/{work.total:,}" if work.total else ""
@@ -43,4 +45,4 @@ def describe(store: Store, works: Sequence[Work]) -> list[Table]:
 
 def status(store: Store) -> list[Table]:
     """Everything that takes up disk, and anything else that is unfinished."""
-    return describe(store, store.work("path IS NOT NULL OR status != 'done'"))
+    return describe(store, store.all("path IS NOT NULL OR status != 'done'"))

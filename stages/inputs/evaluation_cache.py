@@ -5,30 +5,33 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stages.inputs.models import model_facts, model_identity
+from stages.inputs.models import model_identity, model_metadata
 from stages.jobs.graph import Job, finished, perform
-from stages.jobs.progress import Progress, bar, log
+from stages.jobs.progress import Progress
 from stages.jobs.resources import check_disk, disk_use
 from stages.settings import make_key, make_name
 from store import Outcome, Request, Running, Store, Work
-from tempbench.activations.cache import Cache, Row, is_complete
+from store.metadata import EvaluationCacheMetadata
+from tempbench.activations.cache import Cache, is_complete
 from tempbench.activations.writer import CacheWriter, Entry
 from tempbench.devices import describe
 from tempbench.errors import require
 from tempbench.files import replacing
 from tempbench.lm.model import LanguageModel
 from tempbench.lm.tokens import Tokens
+from tempbench.progress import bar, log
 
 VERSION = 1
 PASSAGES = "passages.jsonl"
 
 
-class Reader(NamedTuple):
-    """A model, and what is kept of its forward pass."""
+class Capture(NamedTuple):
+    """A language model, and what is kept of its forward pass."""
 
     lm: LanguageModel
     layers: Sequence[int]
@@ -40,6 +43,8 @@ class Reader(NamedTuple):
 
 
 class Passage(NamedTuple):
+    """One text for the model to read."""
+
     text: str
     tokens: Tokens
     notes: dict[str, Any]
@@ -56,37 +61,44 @@ def _is_whole(folder: Path) -> bool:
 
 
 class EvaluationCache:
-    """Work of the kind `reading`: a cache, with its passages in a file beside the shards.
+    """A cache in the store's folder `readings`, with its passages in a file beside the shards.
 
     `contents` must identify all that `passages` depends on, apart from the model. `passages`
-    runs only if the work is not done, and counts what it leaves out under the reason.
+    runs only if the work is not done, and counts the rows that it leaves out, by reason.
     """
 
     def __init__(
         self,
         store: Store,
-        reader: Reader,
+        capture: Capture,
         label: str,
         contents: object,
         passages: Callable[[Counter[str]], Iterator[Passage]],
     ) -> None:
-        self.reader, self.label, self.contents = reader, label, contents
+        self.capture, self.label, self.contents = capture, label, contents
         self._store, self._make_passages = store, passages
         self._left_out: Counter[str] = Counter()
-        layers = list(reader.layers)
-        key = make_key("reading", VERSION, reader.identity(), layers, contents)
-        request = Request(
-            key=key,
-            kind="reading",
-            default_name=make_name(key, Path(reader.lm.source.name).name, Path(label).stem),
-            config={"dtype": reader.dtype},
-            facts=model_facts(reader.lm) | {"data": label, "layers": layers},
+        lm, layers = capture.lm, list(capture.layers)
+        self.key = make_key("reading", VERSION, capture.identity(), layers, contents)
+        self._request = Request(
+            self.key,
+            make_name(self.key, Path(lm.source.name).name, Path(label).stem),
+            EvaluationCacheMetadata(data=label, layers=layers).with_model(model_metadata(lm)),
+            config={"dtype": capture.dtype},
         )
-        device = describe(reader.lm.device)
-        lock = partial(store.lock, key)
-        self._writer = CacheWriter(reader.lm, self._entries, layers, reader.dtype, lock)
-        self._cell = Job(request, self._write, device, self._check, _is_whole, assist=self._assist)
-        self._work: Work | None = store.get(key) if finished(store, self._cell) else None
+        lock = partial(store.lock, self.key)
+        self._writer = CacheWriter(lm, self._entries, layers, capture.dtype, lock)
+        self._job = Job(
+            self._request,
+            self._write,
+            describe(lm.device),
+            self._check,
+            _is_whole,
+            assist=lambda work: self._writer.fill(store.folder(work)),
+        )
+        self._work: Work[EvaluationCacheMetadata] | None = finished(store, self._job)
+        if self._work:
+            store.use(self.key)
 
     @cached_property
     def _spool(self) -> Path:
@@ -101,12 +113,12 @@ class EvaluationCache:
         return path
 
     def _left_out_text(self) -> str:
-        counts = self._work.facts["left_out"] if self._work else self._left_out
+        counts = self._work.metadata.left_out if self._work else self._left_out
         listed = "; ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
         return f"Left out of {self.label}: {listed}." if listed else ""
 
     def passages(self) -> Iterator[Passage]:
-        """In the order of `rows`. This needs no forward pass and leaves the store as it is."""
+        """In the order of the cache's rows. This needs no forward pass, and stores nothing."""
         path = self._store.folder(self._work) / PASSAGES if self._work else self._spool
         with path.open() as file:
             for text, tokens, notes, start in map(json.loads, file):
@@ -120,32 +132,30 @@ class EvaluationCache:
             log.info("%s", message)
         return notes
 
+    def column(self, name: str) -> list[Any]:
+        """One of the notes, for every passage."""
+        return [notes[name] for notes in self.notes]
+
     def _entries(self) -> Iterator[Entry]:
         return (Entry(i, p.tokens, start=p.start) for i, p in enumerate(self.passages()))
 
     def _check(self) -> None:
         size = self._writer.size(sum(entry.stored for entry in self._entries()))
-        size -= disk_use(self._store.root / "readings" / self._cell.request.default_name)
+        size -= disk_use(self._store.root / str(self._request.path))
         check_disk(self._store.root, size, f"Reading {self.label}", "Give fewer rows")
-        _ = self.reader.lm.model
+        _ = self.capture.lm.model
 
     def _write(self, running: Running) -> Outcome:
         with replacing(running.folder / PASSAGES) as draft:
             shutil.copyfile(self._spool, draft)
+        metadata = self._request.metadata
         with Progress(running, len(self.notes), "texts") as progress:
             progress.flush()
-            made = self._writer.write(running.folder, running.request.facts, progress.advance)
-        return Outcome(made.counts() | {"left_out": self._left_out})
+            made = self._writer.write(running.folder, metadata.as_dict(), progress.advance)
+        return Outcome(replace(metadata, **made.counts(), left_out=dict(self._left_out)))
 
-    def _assist(self, work: Work) -> None:
-        self._writer.fill(self._store.folder(work))
-
-    def make(self) -> Work:
-        """Run the model, unless that has been done."""
-        self._work = self._work or perform(self._store, self._cell)
-        assert self._work
-        return self._work
-
-    def rows(self, layers: Sequence[int]) -> Iterator[Row]:
-        """Each passage's stored activations at these layers."""
-        return Cache(self._store.folder(self.make()), layers).rows()
+    def folder(self) -> Path:
+        """Run the model, unless that has been done. `rm` then leaves the folder alone."""
+        self._work = self._work or perform(self._store, self._job)
+        self._store.use(self.key)
+        return self._store.folder(self._work)

@@ -1,50 +1,66 @@
-"""The model that a command names, or that a cache was made from."""
+"""The language model that a command names, or that earlier work ran."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Literal
 
 import transformers
 
+from stages.jobs.dry_run import Preview
+from store.metadata import ModelMetadata, Weights
 from tempbench.lm.model import LanguageModel
 from tempbench.lm.source import Source, locate
-from tempbench.shipped import shipped
+
+Dtype = Literal["float16", "bfloat16", "float32"]
 
 transformers.logging.disable_progress_bar()
 
 
 @lru_cache(maxsize=1)
-def _lm(source: Source, adapter: Source | None, dtype: str) -> LanguageModel:
-    """Consecutive cells mostly want the same model."""
-    return LanguageModel(source, adapter, dtype)
+def _model(source: Source, adapter: Source | None, dtype: str) -> LanguageModel:
+    """Consecutive jobs mostly want the same model."""
+    return LanguageModel(source, adapter, dtype, unloadable=True)
 
 
 def named_model(model: str, adapter: str | None = None, dtype: str = "auto") -> LanguageModel:
     """`model` is an alias from `models.yaml`, a Hub id or a folder."""
-    source = locate(shipped("models").get(model.lower(), model))
-    return _lm(source, locate(adapter, adapter=True) if adapter else None, dtype)
+    return _model(locate(model), locate(adapter, adapter=True) if adapter else None, dtype)
 
 
-def model_facts(lm: LanguageModel) -> dict[str, Any]:
-    """What the store keeps about a model, and `recorded_subject` reads."""
-    adapter = lm.adapter
-    return {
-        "model": lm.source.name + (f" + {adapter.name}" if adapter else ""),
-        "source": asdict(lm.source),
-        "adapter": asdict(adapter) if adapter else None,
-        "model_dtype": lm.dtype,
-    }
+def recorded_model(
+    recorded: ModelMetadata, dtype: str | None = None, adapter: str | None = None
+) -> LanguageModel:
+    """The very weights that some work ran, perhaps in another dtype or with another adapter."""
+
+    def unchanged(weights: Weights | None) -> Source | None:
+        if source := weights and Source(**weights):
+            source.check_unchanged()
+        return source or None
+
+    source = unchanged(recorded.source)
+    assert source
+    tuned = locate(adapter, adapter=True) if adapter else unchanged(recorded.adapter)
+    return _model(source, tuned, dtype or recorded.model_dtype)
+
+
+def model_metadata(lm: LanguageModel) -> ModelMetadata:
+    """What the store keeps about a model, and `recorded_model` reads."""
+    source, adapter = lm.source, lm.adapter
+    return ModelMetadata(
+        model=f"{source.name} + {adapter.name}" if adapter else source.name,
+        source=Weights(name=source.name, revision=source.revision),
+        adapter=Weights(name=adapter.name, revision=adapter.revision) if adapter else None,
+        model_dtype=lm.dtype,
+    )
 
 
 def model_identity(lm: LanguageModel) -> list[str]:
-    """What goes into a key: the contents, wherever they lie."""
+    """What goes into a key: the contents of its weights, wherever they lie."""
     return [source.revision for source in (lm.source, lm.adapter) if source]
 
 
-def recorded_model(facts: Mapping[str, Any]) -> LanguageModel:
-    source = Source(**facts["source"])
-    adapter = Source(**facts["adapter"]) if facts["adapter"] else None
-    for part in filter(None, (source, adapter)):
-        part.check_unchanged()
-    return _lm(source, adapter, facts["model_dtype"])
+def preview_model(preview: Preview, model: str | None, adapter: str | None) -> None:
+    """Note for a dry run that a step reads these."""
+    if model:
+        preview.inputs["model", model] = partial(locate, model)
+    if adapter:
+        preview.inputs["adapter", adapter] = partial(locate, adapter, adapter=True)

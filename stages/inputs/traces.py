@@ -1,4 +1,4 @@
-"""Sentence-labelled traces, and the activations shortly before each sentence (appendix F.9)."""
+"""Reasoning traces whose sentences are labelled, and a model's activations on them."""
 
 import json
 from bisect import bisect_right
@@ -6,26 +6,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-
 from stages.data import Data, Record
-from stages.inputs.evaluation_cache import EvaluationCache, Passage, Reader
+from stages.inputs.evaluation_cache import Capture, EvaluationCache, Passage
 from store import Store
-from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
+from tempbench.evals.backtracking import Traces
 from tempbench.lm.tokens import Tokens, tokenize
 
 VERSION = 1
 GAP = 8
 """A window ends this many tokens before its sentence starts."""
-SPAN = 6
-"""The paper's offsets −13 to −8."""
 HISTORY = 10
 """Positions kept before each sentence, by default: enough for TXC-pro."""
-BATCH = 128
 
 Sentences = list[tuple[int, bool | None]]
 
@@ -58,7 +50,7 @@ def _sentences(record: Record, trace: str, label: str) -> Sentences:
 
 def read_traces(
     store: Store,
-    reader: Reader,
+    capture: Capture,
     data: Data,
     history: int = HISTORY,
     columns: Sequence[str] = ("trace", "is_backtracking", "question_id"),
@@ -69,7 +61,7 @@ def read_traces(
     dictionaries see the same sentences.
     """
     text, label, group = columns
-    lm = reader.lm
+    lm = capture.lm
 
     def traces() -> Iterator[tuple[str, str, Sentences]]:
         for record in data.records([text, "sentences", group]):
@@ -99,36 +91,9 @@ def read_traces(
                 yield Passage(trace, Tokens(ids[:length], spans[:length]), notes)
 
     contents = ["traces", VERSION, history, list(columns), data.fingerprint(traces())]
-    return EvaluationCache(store, reader, data.label, contents, passages)
+    return EvaluationCache(store, capture, data.label, contents, passages)
 
 
-def sentence_labels(
-    texts: EvaluationCache,
-) -> tuple[NDArray[np.bool_], NDArray[np.str_]]:
-    """Each kept sentence's label and question."""
-    pairs = [(label, notes["group"]) for notes in texts.notes for label in notes["labels"]]
-    return np.array([label for label, _ in pairs]), np.array([group for _, group in pairs])
-
-
-def sentence_windows(
-    texts: EvaluationCache, layers: Sequence[int], window: int = 1
-) -> Iterator[Tensor]:
-    """Blocks (sentences, positions, layers · d) that end at offset −8, in the labels' order.
-
-    They hold offsets −13 to −8, or more if `window`, at most the reading's history, is longer.
-    """
-    offsets = torch.arange(-max(window, SPAN), 0)
-    for notes, row in zip(texts.notes, texts.rows(layers), strict=True):
-        # Position p is stored at index p − 1.
-        places = torch.tensor(notes["ends"])[:, None] + offsets
-        assert places.min() >= 0
-        yield from (row.x[part] for part in places.split(BATCH))
-
-
-def sentence_codes(dictionary: Dictionary, windows: Tensor, pooled: bool = False) -> Tensor:
-    """(sentences, latents): the size of the code at offset −8 or, `pooled`, its peak from −13."""
-    c = dictionary.config
-    if c.sample_length and not pooled:
-        windows = windows[:, -c.window :]
-    codes = dictionary.encode(windows).to_dense().abs()
-    return codes.amax(1) if pooled else codes[:, -1]
+def as_traces(cache: EvaluationCache) -> Traces:
+    """What `read_traces` gave, as the library takes it. The model runs when it is first read."""
+    return Traces(cache.folder, *map(cache.column, ("ends", "labels", "group")), name=cache.label)

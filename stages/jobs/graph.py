@@ -1,26 +1,33 @@
-"""Doing many pieces of work, of which some may be done, claimed or doomed."""
+"""The job graph: pieces of work, some of which need others, and the scheduler that runs them.
+
+Every process that is given the same jobs takes part. Each locks the job that it does, so the
+processes need no other way to talk.
+"""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
-from stages.jobs.progress import log
+from stages.table import Table
 from store import Outcome, Request, Running, Store, StoreError, Work
+from store.metadata import Metadata
 from tempbench.errors import InputError
+from tempbench.progress import log
 
+M = TypeVar("M", bound=Metadata)
 USER_ERRORS = (InputError, StoreError, OSError)
 """The errors that get a message and no traceback."""
 POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Job:
-    """A piece of work whose settings have been checked."""
+class Job(Generic[M]):
+    """A piece of work whose settings have been checked. It starts once its inputs are done."""
 
-    request: Request
+    request: Request[M]
     action: Callable[[Running], Outcome]
     device: str | None = None
     prepare: Callable[[], object] = lambda: None
@@ -29,118 +36,133 @@ class Job:
     """Whether a finished folder still holds what it should."""
     tidy: Callable[[Path], object] = lambda folder: None
     """Clears from the folder what was only needed to resume."""
+    assist: Callable[[Work[M]], object] | None = None
+    """Does parts of the work while another process holds the lock, until none are left."""
     cost: float = 0
     """Roughly its multiplications. The costliest go first, so that processes end together."""
-    assist: Callable[[Work], object] | None = None
-    """Does parts of the work while another process holds the claim, until none are left."""
-    then: Callable[[Work], Iterable["Job"]] = lambda work: ()
-    """The cells that are ready once this one is done."""
+    disk: Callable[[], int] = lambda: 0
+    """The bytes that its folder will take."""
+    at_once: int = 1
+    """How many such jobs this machine can do side by side, each in a process of its own."""
 
 
 @dataclass
 class Results:
-    """What became of the cells."""
+    """What became of some jobs, and what there is to show for them."""
 
-    done: list[Work] = field(default_factory=list)
+    done: list[Work[Any]] = field(default_factory=list)
     skipped: list[tuple[str, str]] = field(default_factory=list)
-    """Each cell that cannot be done, with the reason."""
+    """The name of each job that cannot be done, with the reason."""
     failed: list[tuple[str, str]] = field(default_factory=list)
     listed: list[tuple[str, str]] = field(default_factory=list)
-    """In a dry run, each cell with its state."""
+    """In a dry run, the name of each job with its state."""
+    waiting: list[str] = field(default_factory=list)
+    """The `tempbench judge` commands that have to run before the work can go on."""
+    tables: list[Table] = field(default_factory=list)
 
     def extend(self, other: "Results") -> None:
-        self.done += other.done
-        self.skipped += other.skipped
-        self.failed += other.failed
-        self.listed += other.listed
+        for name, values in vars(other).items():
+            getattr(self, name).extend(values)
 
 
-def _is_whole(store: Store, cell: Job, work: Work) -> bool:
-    return not work.path or cell.whole(store.folder(work))
+def _is_whole(store: Store, job: Job[M], work: Work[M]) -> bool:
+    return not work.path or job.whole(store.folder(work))
 
 
-def finished(store: Store, cell: Job) -> bool:
-    return any(_is_whole(store, cell, work) for work in store.done([cell.request.key]))
-
-
-def _tidied(store: Store, cell: Job, work: Work) -> Work:
+def _tidied(store: Store, job: Job[M], work: Work[M]) -> Work[M]:
     if work.path:
-        cell.tidy(store.folder(work))
+        job.tidy(store.folder(work))
     return work
 
 
-def perform(store: Store, cell: Job, wait: bool = True) -> Work | None:
-    """Without `wait`, None if another process has claimed the cell and needs no help."""
-    store.check_name(cell.request)
-    if needed := not finished(store, cell):
-        cell.prepare()
-    attempt = partial(store.perform, cell.request, cell.action, cell.device, whole=cell.whole)
-    assist = cell.assist if needed else None
+def finished(store: Store, job: Job[M]) -> Work[M] | None:
+    """The job's work, if it is done and its folder is whole."""
+    return next((w for w in store.done([job.request.key]) if _is_whole(store, job, w)), None)
+
+
+def _attempt(store: Store, job: Job[M], wait: bool) -> Work[M] | None:
+    """Without `wait`, None if another process is doing the job and needs no help."""
+    store.check_name(job.request)
+    if needed := not finished(store, job):
+        job.prepare()
+    attempt = partial(store.perform, job.request, job.action, job.device, whole=job.whole)
+    assist = job.assist if needed else None
     work = attempt(wait=wait and not assist)
     while assist and not work:
-        # The other process records the work a moment after it has claimed it.
-        if begun := store.get(cell.request.key):
+        # The other process records the work a moment after it has taken the lock.
+        if begun := store.get(job.request.key):
             assist(begun)
         work = attempt(wait=bool(begun))
-    return work and _tidied(store, cell, work)
+    return work and _tidied(store, job, work)
 
 
-def _reuse(store: Store, waiting: Mapping[str, Job]) -> list[Work]:
-    """The cells that are done, in one transaction. A name needs the checks of `perform`."""
-    done = [(waiting[work.key], work) for work in store.done(waiting)]
-    found = {
-        w.key: w for cell, w in done if cell.request.name is None and _is_whole(store, cell, w)
-    }
-    pairs = [(cell.request, found[key]) for key, cell in waiting.items() if key in found]
-    return [_tidied(store, waiting[w.key], w) for w in store.reuse(pairs)] if pairs else []
+def perform(store: Store, job: Job[M]) -> Work[M]:
+    """Do one job now, unless it is done already."""
+    work = _attempt(store, job, wait=True)
+    assert work
+    return work
 
 
-def _choose(store: Store, cells: Iterable[Job]) -> Job | None:
-    """The longest free cell, else one to help with."""
-    ordered = sorted(cells, key=lambda cell: -cell.cost)
-    free = (cell for cell in ordered if not store.is_locked(cell.request.key))
-    return next(chain(free, (cell for cell in ordered if cell.assist)), None)
+def _reuse(store: Store, ready: Mapping[str, Job[Any]]) -> list[Work[Any]]:
+    """The jobs that are done already, in one transaction. One with a name needs more checks."""
+    done = {work.key: work for work in store.done(ready)}
+    found = [
+        (job.request, done[key])
+        for key, job in ready.items()
+        if key in done and job.request.name is None and _is_whole(store, job, done[key])
+    ]
+    return [_tidied(store, ready[work.key], work) for work in store.reuse(found)] if found else []
 
 
-def _wait_for_any(store: Store, waiting: Mapping[str, Job]) -> None:
-    names = ", ".join(cell.request.default_name for cell in waiting.values())
+def _choose(store: Store, ready: Mapping[str, Job[Any]]) -> Job[Any] | None:
+    """The costliest job that nobody is doing, or else one to help with."""
+    ordered = sorted(ready.values(), key=lambda job: -job.cost)
+    free = next((job for job in ordered if not store.is_locked(job.request.key)), None)
+    return free or next((job for job in ordered if job.assist), None)
+
+
+def _wait_for_any(store: Store, ready: Mapping[str, Job[Any]]) -> None:
+    names = ", ".join(job.request.default_name for job in ready.values())
     log.info("Waiting for another process that is making %s.", names)
-    while all(map(store.is_locked, waiting)):
+    while all(map(store.is_locked, ready)):
         time.sleep(POLL_SECONDS)
 
 
-def perform_all(
-    store: Store, cells: Sequence[Job], dry_run: bool = False, alone: bool = True
+def run_jobs(
+    store: Store, jobs: Sequence[Job[Any]], keep_going: bool = False, lost: Sequence[str] = ()
 ) -> Results:
-    """One cell's failure does not stop the others, unless it is the only cell and `alone`.
+    """Return once each job is done, by this process or another, or has failed.
 
-    Processes that are given the same cells share them, and each returns when all are settled.
+    A failure stops only the jobs that need that one, or that need a key in `lost`. The error of a
+    lone job is raised instead, unless `keep_going`.
     """
-    results, asked = Results(), {cell.request.key: cell for cell in cells}
-    if dry_run:
-        states = {work.key: work.status for work in store.work()}
-        for r in (cell.request for cell in asked.values()):
-            results.listed.append((r.name or r.default_name, states.get(r.key, "to do")))
-        return results
-    waiting, done = dict(asked), {}
+    asked = {job.request.key: job for job in jobs}
+    results, waiting, missing = Results(), dict(asked), set(lost)
+    done: dict[str, Work[Any]] = {}
     while waiting:
-        made = _reuse(store, waiting)
-        if not made and (cell := _choose(store, waiting.values())):
+        ready = {
+            k: job for k, job in waiting.items() if waiting.keys().isdisjoint(job.request.inputs)
+        }
+        if blocked := [key for key, job in ready.items() if missing & set(job.request.inputs)]:
+            for key in blocked:
+                results.skipped.append((waiting.pop(key).request.default_name, "Its input failed."))
+                missing.add(key)
+            continue
+        made = _reuse(store, ready)
+        if not made and (job := _choose(store, ready)):
             try:
-                made = list(filter(None, [perform(store, cell, wait=False)]))
+                made = list(filter(None, [_attempt(store, job, wait=False)]))
             except Exception as error:
-                if alone and len(asked) == 1:
+                if len(asked) == 1 and not keep_going:
                     raise
-                name, known = cell.request.default_name, isinstance(error, USER_ERRORS)
-                log.warning("%s failed: %s", name, error, exc_info=not known)
+                name, expected = job.request.default_name, isinstance(error, USER_ERRORS)
+                log.warning("%s failed: %s", name, error, exc_info=not expected)
                 results.failed.append((name, str(error)))
-                del waiting[cell.request.key]
+                missing.add(waiting.pop(job.request.key).request.key)
         elif not made:
-            _wait_for_any(store, waiting)
+            _wait_for_any(store, ready)
         for work in made:
             done[work.key] = work
-            for cell in waiting.pop(work.key).then(work):
-                if cell.request.key not in asked:
-                    asked[cell.request.key] = waiting[cell.request.key] = cell
+            del waiting[work.key]
     results.done = [done[key] for key in asked if key in done]
     return results

@@ -1,37 +1,21 @@
-"""What a stage says while it works. All of it goes to standard error."""
+"""A progress bar whose position also reaches the store."""
 
-import logging
-import sys
 import time
-from collections.abc import Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from tqdm import tqdm
 
 from store import Running, StoreError
-
-log = logging.getLogger("tempbench")
-T = TypeVar("T")
+from tempbench.progress import bar, log
 
 RECORD_SECONDS, RETRY_SECONDS = 5, 120
 
 
-def bar(
-    label: str, total: int | None, unit: str, items: Iterable[T] = (), done: int = 0
-) -> "tqdm[T]":
-    """A progress bar with rate and time left. In a log file it prints seldom."""
-    interval = 0.2 if sys.stderr.isatty() else 20
-    options: dict[str, Any] = {"mininterval": interval, "maxinterval": 60, "delay": 1}
-    return tqdm(items, label, total, unit=f" {unit}", initial=done, **options)
-
-
 class Progress:
-    """A bar whose position also reaches the store, for `status`, every few seconds."""
+    """Records its position every few seconds, for `status` to show."""
 
     def __init__(self, running: Running, total: int, unit: str, done: int = 0) -> None:
-        self.bar: tqdm[None] = bar(
-            running.request.name or running.request.default_name, total, unit, (), done
-        )
+        self.bar: tqdm[None] = bar(running.name, total, unit, done=done)
         self.pending: dict[str, list[dict[str, Any]]] = {}
         """Rows to record along with the position, by table."""
         self._running, self._done, self._total = running, done, total

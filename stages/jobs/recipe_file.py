@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import yaml
 
 from stages.data.files import lines
-from stages.settings import Settings, choose, nearest
-from tempbench.errors import InputError, require
+from stages.settings import Settings
+from tempbench.errors import InputError, choose, nearest, require
 from tempbench.shipped import FOLDER
 
 MAX_BYTES, MAX_DEPTH, MAX_STEPS = 200_000, 10, 1000
 
 
-class Step(NamedTuple):
+class Entry(NamedTuple):
+    """A step of a recipe, as it is written."""
+
     stage: str
     settings: dict[str, Any]
     where: str
@@ -94,7 +96,14 @@ def _fill(value: Any, parameters: Settings, where: str, depth: int = 0) -> Any:
     return re.sub(r"\$\{(\w+)\}", lambda found: str(lookup(found[1])), value)
 
 
-def read_recipe(name: str, given: Settings, within: tuple[Path, ...] = ()) -> list[Step]:
+def _sample(value: Any) -> Any:
+    """`shipped:NAME` stands for a file in `configs/samples`."""
+    if isinstance(value, str) and value.startswith("shipped:"):
+        return str(FOLDER / "samples" / value.removeprefix("shipped:"))
+    return value
+
+
+def read_recipe(name: str, given: Settings, within: tuple[Path, ...] = ()) -> list[Entry]:
     path = _locate(name, within[-1].parent if within else Path())
     require(path.resolve() not in within, f"The recipe {name} includes itself.")
     require(len(within) < MAX_DEPTH, f"Recipes include each other over {MAX_DEPTH} deep at {name}.")
@@ -140,6 +149,6 @@ def read_recipe(name: str, given: Settings, within: tuple[Path, ...] = ()) -> li
             require("recipe" in filled, f"{where} needs `recipe: NAME`.")
             found += read_recipe(str(filled.pop("recipe")), filled, (*within, path.resolve()))
         else:
-            found.append(Step(stage, filled, where))
+            found.append(Entry(stage, {k: _sample(v) for k, v in filled.items()}, where))
         require(len(found) <= MAX_STEPS, f"{name} has over the limit of {MAX_STEPS:,} steps.")
     return found

@@ -1,4 +1,4 @@
-"""The processes of one command: those that a launcher started, or helpers of our own."""
+"""Helper processes, which share jobs that are each too small to use every core."""
 
 import os
 import pickle
@@ -6,20 +6,29 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import psutil
+
+from stages.jobs.graph import Job
+from stages.jobs.launcher import launched
+from store import Store
+
+HELPER_STEPS, HELPER_BYTES = 2500, 1 << 30
+"""The training steps that repay a helper's start, and the memory that it may take."""
 _HELPER = "from stages.jobs.workers import _help; _help()"
 
 
-def launched() -> bool:
-    """Whether `accelerate launch` or `torchrun` runs this command several times over."""
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1
-
-
-def leads() -> bool:
-    """Whether this is the process that shows results and writes reports."""
-    return not launched() or int(os.environ.get("RANK", 0)) == 0
+def spare_cores(store: Store, jobs: Sequence[Job[Any]]) -> int:
+    """How many helper processes the jobs can keep busy: none if any job uses all the cores."""
+    done = {work.key for work in store.done(job.request.key for job in jobs)}
+    left = [job for job in jobs if job.request.key not in done]
+    steps = [job.request.total for job in left if job.request.total]
+    room = psutil.virtual_memory().available // HELPER_BYTES
+    limits = [len(steps), sum(steps) // HELPER_STEPS, room, *(job.at_once for job in left)]
+    return 0 if launched() else max(0, min(limits) - 1)
 
 
 @contextmanager

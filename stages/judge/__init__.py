@@ -15,11 +15,11 @@ from stages.data import Record, open_data
 from stages.grading.judges import JudgeConfig, Judges, dollars
 from stages.grading.record import Verdict, stored_items
 from stages.grading.rubric import Answers, Fields, Rubric, load_rubric
-from stages.jobs.progress import log
-from stages.settings import Settings, choose, field_types, make
+from stages.settings import Settings, field_types, make
 from stages.table import Table
-from tempbench.errors import InputError, require
+from tempbench.errors import InputError, choose, require
 from tempbench.metrics.agreement import agreement
+from tempbench.progress import log
 
 
 @dataclass(frozen=True, kw_only=True)

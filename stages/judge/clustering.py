@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from stages.eval.suite import Score, outcome
 from stages.jobs.graph import Job
-from stages.jobs.progress import log
 from stages.settings import Settings, as_text, make_key, make_name
 from store import Outcome, Request, Running, Work
 from tempbench.lm.source import locate
 from tempbench.metrics import clusters as metrics
+from tempbench.progress import log
 
 VERSION = 1
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -9,7 +9,7 @@ from stages.eval import named_runs
 from stages.eval.suite import Run
 from stages.grading.judges import Judges, Need, Pending
 from stages.jobs.graph import Results
-from stages.settings import Settings, choose, make
+from stages.settings import Settings, make
 from stages.steer.backtracking import Backtracking, BacktrackingConfig
 from stages.steer.misalignment import Misalignment, MisalignmentConfig
 from stages.steer.prompt import PromptConfig, steer_prompt
@@ -18,7 +18,7 @@ from stages.steer.study import Study
 from stages.steer.traces import Traces, TracesConfig, export
 from stages.table import Table
 from store import Store, Work
-from tempbench.errors import InputError, require
+from tempbench.errors import InputError, choose, require
 
 
 @dataclass(frozen=True, kw_only=True)

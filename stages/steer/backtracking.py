@@ -14,7 +14,6 @@ from stages.grading.rubric import Rubric
 from stages.inputs.evaluation_cache import Reader
 from stages.inputs.models import recorded_model
 from stages.inputs.traces import HISTORY, read_traces
-from stages.jobs.progress import log
 from stages.settings import make_key
 from stages.steer import cohort, mining
 from stages.steer.answers import is_correct
@@ -38,6 +37,7 @@ from tempbench.lm.directions import Mode
 from tempbench.lm.generation import Sampling
 from tempbench.metrics import steering as metrics
 from tempbench.metrics.steering import Floats, known_mean
+from tempbench.progress import log
 
 GRID = (0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 10.0, 12.0, 16.0)
 LISTED, COHERENT = 32, 2

@@ -3,7 +3,6 @@
 import random
 from typing import Any
 
-from stages.jobs.progress import log
 from stages.settings import make_key
 from stages.steer.answers import boxed, is_correct
 from stages.steer.questions import Questions
@@ -12,6 +11,7 @@ from stages.steer.study import locked
 from store import Outcome, Store, Work
 from tempbench.errors import require
 from tempbench.lm.generation import Sampling
+from tempbench.progress import log
 
 VERSION = 1
 SEED = 42

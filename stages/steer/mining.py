@@ -15,12 +15,12 @@ from stages.data import Data
 from stages.eval.suite import Run
 from stages.inputs.evaluation_cache import EvaluationCache, Passage, Reader
 from stages.inputs.traces import sentence_codes, sentence_labels, sentence_windows
-from stages.jobs.progress import log
 from store import Store
 from tempbench.activations.cache import Cache
 from tempbench.errors import require
 from tempbench.evals.encoding import encode_each
 from tempbench.lm.tokens import Tokens, render_chat, tokenize
+from tempbench.progress import log
 
 SHUFFLE_SEED = 1234
 Mask = NDArray[np.bool_]

@@ -12,7 +12,6 @@ from stages.eval.suite import Run, Score
 from stages.grading.judges import Judges, Need, Pending
 from stages.inputs.evaluation_cache import EvaluationCache, Reader
 from stages.inputs.models import model_facts
-from stages.jobs.progress import log
 from stages.settings import make_key
 from stages.steer import mining
 from stages.steer.questions import Questions, read_questions
@@ -33,6 +32,7 @@ from tempbench.errors import require, require_positive
 from tempbench.lm.generation import Sampling
 from tempbench.metrics import steering as metrics
 from tempbench.metrics.steering import Floats, known_mean
+from tempbench.progress import log
 from tempbench.shipped import FOLDER
 
 OWN_QUESTIONS = str(FOLDER / "samples" / "questions.jsonl")

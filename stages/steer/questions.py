@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stages.data import Data, open_data
-from stages.jobs.progress import log
 from stages.settings import make_key
 from tempbench.errors import InputError, require
+from tempbench.progress import log
 
 ID_COLUMNS = ("question_id", "unique_id", "id")
 

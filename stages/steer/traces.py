@@ -10,7 +10,6 @@ from stages.grading.judges import Judges, Need
 from stages.grading.rubric import load_rubric
 from stages.grading.sentences import sentence_spans
 from stages.inputs.models import model_facts
-from stages.jobs.progress import log
 from stages.settings import make_key
 from stages.steer.questions import read_questions
 from stages.steer.rounds import Writer, WriterConfig
@@ -18,6 +17,7 @@ from stages.steer.study import judged, locked, study_rubric
 from store import Outcome, Store, Work
 from tempbench.errors import require, require_positive
 from tempbench.lm.generation import Sampling
+from tempbench.progress import log
 
 VERSION = 1
 CATEGORIES = (

@@ -270,6 +270,11 @@ class Cache:
     def shards(self) -> list[Shard]:
         return [self.shard(number) for number in range(self.manifest.shards)]
 
+    def lengths(self) -> list[int]:
+        """The positions in each sequence."""
+        shards = map(self.shard, range(self.manifest.shards))
+        return [length for shard in shards for length in shard.index.offsets.diff().tolist()]
+
     def rows(self, held_out: bool | None = None) -> Iterator[Row]:
         """The sequences of one split, or of both, in order. One shard is mapped at a time."""
         for number in range(self.manifest.shards):

@@ -1,6 +1,22 @@
 """The `core` suite: reconstruction, sparsity, and the loss with the dictionary spliced in."""
 
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from tempbench.activations.cache import Row
+from tempbench.activations.memory import Activations
+from tempbench.dictionaries import Dictionary
+from tempbench.errors import InputError, require, require_positive
 from tempbench.evals.description import Column, Description, Metric
+from tempbench.evals.suite import Corpus, Result, Score, Suite, as_corpus
+from tempbench.lm.model import LanguageModel
+from tempbench.metrics.reconstruction import Unexplained, cross_entropy, kl_divergence
+from tempbench.progress import bar
+from tempbench.training.architectures import Shape
 
 DESCRIPTION = Description(
     name="core",
@@ -36,4 +52,126 @@ DESCRIPTION = Description(
     # Unlike fvu, it covers the same positions and layer for every architecture.
     overview_score=Column("ce_recovered"),
     order=10,
+)
+LONGEST_WINDOW = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    sequences: int | None = None
+    """Held-out sequences to score; by default all."""
+    first_position: int | None = None
+    """The splice starts at this position for every run, so no window may be longer.
+
+    By default 20, the paper's longest window, or half the context if that is less.
+    """
+
+    def __post_init__(self) -> None:
+        require_positive(self, "sequences", "first_position")
+
+    def splice_start(self, positions: int) -> int:
+        return self.first_position or min(LONGEST_WINDOW, (positions + 1) // 2)
+
+
+def _skip_reason(window: int, shape: Shape, config: Config) -> str | None:
+    if shape.model and window > (first := config.splice_start(shape.positions)):
+        return (
+            f"Its window of {window} is not full at position {first}, where the splice starts. "
+            f"Add --set first_position={window}, for every run that you compare."
+        )
+    return None
+
+
+def _losses(
+    lm: LanguageModel, layer: int, row: Row, x_hat: Tensor, real: Tensor
+) -> dict[str, float]:
+    """Summed losses when x_hat (n, d) replaces the last n positions that have a next token."""
+    ids = torch.cat([torch.tensor([row.first_id]), row.token_ids])
+    log_probs = lm.log_probs(ids[:-1], layer, [x_hat, torch.zeros_like(x_hat)], real)
+    clean, spliced, ablated = log_probs
+    targets = ids[-len(x_hat) :][real].to(clean.device)
+    return {
+        "ce_clean": cross_entropy(clean, targets),
+        "ce_spliced": cross_entropy(spliced, targets),
+        "ce_ablated": cross_entropy(ablated, targets),
+        "kl": kl_divergence(clean, spliced),
+        "positions": len(targets),
+    }
+
+
+def _splice_scores(losses: Counter[str], first: int) -> dict[str, float]:
+    require(
+        losses["positions"],
+        f"No held-out sequence goes past position {first}, where the splice starts. Lower it with "
+        "--set first_position=N.",
+    )
+    means = {k: total / losses["positions"] for k, total in losses.items() if k != "positions"}
+    gap = means["ce_ablated"] - means["ce_clean"]
+    recovered = means["ce_ablated"] - means["ce_spliced"]
+    return means | {"ce_recovered": recovered / gap if gap else float("nan")}
+
+
+@torch.no_grad()
+def evaluate(
+    dictionary: Dictionary,
+    data: Corpus | Activations,
+    config: Config = Config(),
+    untrained: Dictionary | None = None,
+) -> Result:
+    """Score the held-out sequences. The model's loss needs a `Corpus` with its language model."""
+    corpus, c = as_corpus(data), dictionary.config
+    cache, lm = corpus.open(c.layers), corpus.lm
+    shape = Shape.of(cache)
+    first = config.splice_start(shape.positions)
+    if lm and (reason := _skip_reason(c.window, shape, config)):
+        raise InputError(reason)
+    everything, inliers = Unexplained(), Unexplained()
+    fired = torch.zeros(c.n_latents, dtype=torch.bool, device=dictionary.device)
+    active: Counter[str] = Counter()
+    losses: Counter[str] = Counter()
+
+    count = min(config.sequences or cache.manifest.held_out, cache.manifest.held_out)
+    for row in bar("core", count, "sequences", islice(cache.rows(held_out=True), count)):
+        if len(row.x) < c.window:
+            continue
+        x = row.x.to(dictionary.device)
+        real, inlier = (
+            ~flags.unfold(0, c.window, 1).any(1).to(x.device)
+            for flags in (row.is_bos, row.is_bos | row.outliers)
+        )
+        codes, x_hat, novel = dictionary.reconstruct(x)
+        everything.add(dictionary.windows(x)[real], x_hat[real])
+        inliers.add(dictionary.windows(x)[inlier], x_hat[inlier])
+        fired |= codes.where(real[codes.rows]).fired()
+        for name, part in (("l0", codes), ("l0_novel", novel)):
+            if part is not None:
+                active[name] += int(real[part.rows].sum())
+        # Stored token i is at position i + 1, and window w ends at stored token w + window − 1.
+        if lm and len(x) > first:
+            own = x_hat[first - c.window : -1, c.own_slot]
+            losses.update(_losses(lm, c.layer, row, own, ~row.is_bos[first - 1 : -1]))
+
+    require(everything.count, f"No held-out sequence holds a window of {c.window} tokens.")
+    scores = {
+        "fvu": everything.fraction(),
+        "fvu_inliers": inliers.fraction(),
+        **{name: total / everything.count / c.slots for name, total in active.items()},
+        "dead_fraction": 1 - fired.double().mean().item(),
+        **(_splice_scores(losses, first) if lm else {}),
+    }
+    details = {
+        "windows": everything.count,
+        "inlier_windows": inliers.count,
+        "spliced_positions": losses["positions"],
+    }
+    return Result([Score(*pair) for pair in scores.items()], details=details)
+
+
+SUITE = Suite(
+    description=DESCRIPTION,
+    version=1,
+    config=Config,
+    evaluate=evaluate,
+    needs="reconstruction",
+    skip_reason=_skip_reason,
 )

@@ -1,4 +1,4 @@
-"""From stored activations to one sparse row of features for each text."""
+"""Encoding many sequences at once, and collecting one sparse row of features for each."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,6 +9,7 @@ from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
 from tempbench.dictionaries import Dictionary
+from tempbench.progress import log
 from tempbench.sparse import Codes
 
 BATCH_POSITIONS = 1024
@@ -54,3 +55,12 @@ def sparse_rows(blocks: Iterable[Tensor]) -> Any:
     """A CSR array of dense rows (latents,) or blocks (rows, latents), taken one at a time."""
     parts = [csr_array(np.atleast_2d(block.cpu().numpy())) for block in blocks]
     return vstack(parts, format="csr")
+
+
+def count_short(
+    lengths: Iterable[int], window: int, what: str, rule: str = "Their first activation is repeated"
+) -> int:
+    """Say how many of the lengths are under the window, and what becomes of those rows."""
+    if short := sum(length < window for length in lengths):
+        log.info("%d %s are under the window of %d tokens. %s.", short, what, window, rule)
+    return short

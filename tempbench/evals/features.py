@@ -1,6 +1,27 @@
 """The `features` suite: each feature's top windows, rate, span and survival (appendix G)."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import tee
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tempbench.activations.cache import Cache, Row
+from tempbench.activations.memory import Activations
+from tempbench.dictionaries import Dictionary
+from tempbench.errors import require, require_positive
 from tempbench.evals.description import Column, Description, Metric
+from tempbench.evals.encoding import encode_each, shuffled
+from tempbench.evals.suite import Corpus, Result, Score, Suite, as_corpus
+from tempbench.lm.tokens import pieces
+from tempbench.metrics import features as metrics
+from tempbench.progress import bar
+from tempbench.sparse import Codes
+from tempbench.sparse.pooling import overlap_mean
+from tempbench.training.architectures import Shape
 
 DESCRIPTION = Description(
     name="features",
@@ -29,4 +50,191 @@ DESCRIPTION = Description(
     note="These describe a dictionary; more is not better. Means are over firing features.",
     in_overview=False,
     order=80,
+)
+CHAIN = 32
+"""Tokens in Figure 17."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    sequences: int = 1500
+    """Drawn evenly from the cache; the same ones for every dictionary."""
+    examples: int = 12
+    """Top windows to keep for each feature."""
+    overlap: bool = False
+    """Let a feature's top windows share tokens, as the paper does."""
+    outliers: bool = True
+    """Count the windows that hold an outlier token, as the paper does."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "sequences", "examples")
+
+
+class Feature(NamedTuple):
+    """One latent. `docs/features.md` explains the measures."""
+
+    feature: int
+    rate: float
+    span: float
+    survival: float
+    profile: list[float]
+    activations: list[float]
+    """Of its top windows, the strongest first."""
+    sequences: list[int]
+    starts: list[int]
+    """Where each top window starts among its sequence's tokens, of which BOS is number 0."""
+
+
+class Text(NamedTuple):
+    sequence: int
+    tokens: list[str]
+
+
+class ExclusiveFeature(NamedTuple):
+    """The feature that one token has most to itself, and what it adds at every position."""
+
+    position: int
+    token: str
+    feature: int | None
+    contributions: list[float]
+
+
+@dataclass
+class FeaturesResult(Result):
+    feature_rows: list[Feature] = field(default_factory=list)
+    feature_texts: list[Text] = field(default_factory=list)
+    exclusive_rows: list[ExclusiveFeature] = field(default_factory=list)
+
+
+class FeatureStatistics:
+    """A dictionary's running totals. Their size does not depend on the text read."""
+
+    def __init__(self, dictionary: Dictionary, examples: int, overlap: bool = False) -> None:
+        c = dictionary.config
+        self.dictionary, self.windows = dictionary, 0
+        self.top = metrics.TopWindows(c.n_latents, examples, 1 if overlap else c.window)
+        self._fired, self._total, self._kept = torch.zeros(3, c.n_latents, dtype=torch.float64)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def add(self, sequence: int, x: Tensor, codes: Codes, counted: Tensor) -> None:
+        """Add x (positions, width) with its codes. `counted` (windows,) says which count."""
+        window, codes = self.dictionary.config.window, codes.to("cpu")
+        after = codes = codes.where((codes.values > 0) & counted[codes.rows])
+        if window > 1:
+            mixed = shuffled(x.unfold(0, window, 1).transpose(1, 2), self._generator)
+            after = self.dictionary.encode(mixed).to("cpu")
+        self.top.add(sequence, codes)
+        self.windows += int(counted.sum())
+        self._fired += codes.indices.bincount(minlength=codes.n_latents)
+        self._total.index_add_(0, codes.indices, codes.values.double())
+        self._kept += metrics.surviving(codes, after)
+
+    def measures(self) -> dict[str, Tensor]:
+        """Each (latents,). TFA reads all of a token's past, so it has no window to shuffle."""
+        c = self.dictionary.config
+        norms = metrics.position_norms(self.dictionary.slabs(), c.window).cpu()
+        return {
+            "rate": self._fired / self.windows,
+            "span": metrics.effective_span(norms).double(),
+            "survival": self._kept / self._total * (1 if c.sample_length else torch.nan),
+        }
+
+    def scores(self, control: str | None = None) -> Iterator[Score]:
+        measures, alive = self.measures(), self._fired > 0
+        yield Score("firing", int(alive.sum()), control=control)
+        for name in ("span", "survival"):
+            yield Score(name, measures[name][alive].mean().item(), control=control)
+
+    def rows(self) -> list[Feature]:
+        profiles = metrics.mass(self.dictionary.slabs().norm(dim=-1)).nan_to_num().tolist()
+        rate, span, survival = (values.tolist() for values in self.measures().values())
+        sequences, starts = self.top.places.permute(2, 1, 0)
+        # The cache leaves out position 0, and the stored texts do not.
+        top = [part.tolist() for part in (self.top.values.T, sequences, starts + 1)]
+        return [
+            Feature(j, rate[j], span[j], survival[j], profiles[j], *(own[j][:count] for own in top))
+            for j, count in enumerate((self.top.values > 0).sum(0).tolist())
+        ]
+
+
+@torch.no_grad()
+def exclusive_features(
+    dictionary: Dictionary, x: Tensor, tokens: list[str]
+) -> list[ExclusiveFeature]:
+    """ExclusiveSelect (appendix G.6) on the activations x (positions, width) of some tokens.
+
+    Feature j's contribution at position p is z_j · ‖D_j at p‖, averaged over the windows at p.
+    """
+    norms = metrics.position_norms(dictionary.slabs(), dictionary.config.window)
+    contributions = overlap_mean(dictionary.encode(x), norms).to_dense().clamp(min=0).cpu()
+    chosen = zip(tokens, metrics.exclusive_select(contributions).tolist(), strict=True)
+    return [
+        ExclusiveFeature(position, token, None, [0.0] * len(tokens))
+        if j < 0
+        else ExclusiveFeature(position, token, j, contributions[:, j].tolist())
+        for position, (token, j) in enumerate(chosen, 1)
+    ]
+
+
+def _sample(cache: Cache, config: Config, window: int) -> Iterator[tuple[int, Row]]:
+    order = np.random.default_rng(0).permutation(cache.manifest.sequences)
+    chosen = set(order[: config.sequences].tolist())
+    return ((i, row) for i, row in enumerate(cache.rows()) if i in chosen and len(row.x) >= window)
+
+
+def _collect(dictionary: Dictionary, cache: Cache, config: Config) -> FeatureStatistics:
+    statistics = FeatureStatistics(dictionary, config.examples, config.overlap)
+    window, total = dictionary.config.window, min(config.sequences, cache.manifest.sequences)
+    rows, again = tee(bar("features", total, "sequences", _sample(cache, config, window)))
+    encoded = encode_each(dictionary, (row.x for _, row in again))
+    for (number, row), codes in zip(rows, encoded, strict=True):
+        barred = row.is_bos if config.outliers else row.is_bos | row.outliers
+        statistics.add(number, row.x, codes, ~barred.unfold(0, window, 1).any(1))
+    require(
+        statistics.windows,
+        f"No sampled sequence holds a window of {window} tokens without a BOS or an outlier. "
+        "Raise sequences with --set.",
+    )
+    return statistics
+
+
+@torch.no_grad()
+def evaluate(
+    dictionary: Dictionary,
+    data: Corpus | Activations,
+    config: Config = Config(),
+    untrained: Dictionary | None = None,
+) -> FeaturesResult:
+    """Measure every feature in one pass. A `Corpus` with its model also gives their texts."""
+    corpus, window = as_corpus(data), dictionary.config.window
+    cache = corpus.open(dictionary.config.layers)
+    statistics = _collect(dictionary, cache, config)
+    result = FeaturesResult([*statistics.scores()], feature_rows=statistics.rows())
+    result.details["windows"] = statistics.windows
+    if untrained is not None:
+        result.scores += _collect(untrained, cache, config).scores("untrained")
+    if corpus.lm:
+        shown = {number for row in result.feature_rows for number in row.sequences}
+        length, longest_x, longest_tokens = max(CHAIN, window), torch.empty(0), list[str]()
+        for number, row in _sample(cache, config, window):
+            if number in shown or len(longest_tokens) < length:
+                tokens = pieces(corpus.lm.tokenizer, [row.first_id, *row.token_ids.tolist()])
+                result.feature_texts.append(Text(number, tokens))
+                if min(len(row.x), length) > len(longest_tokens):
+                    longest_x, longest_tokens = row.x[:length], tokens[1 : length + 1]
+        result.exclusive_rows = exclusive_features(dictionary, longest_x, longest_tokens)
+    return result
+
+
+def _skip_reason(window: int, shape: Shape, config: Config) -> str | None:
+    return None if shape.model else "Its cache came from no language model, so it has no text."
+
+
+SUITE = Suite(
+    description=DESCRIPTION,
+    version=1,
+    config=Config,
+    evaluate=evaluate,
+    needs="decoder",
+    skip_reason=_skip_reason,
 )

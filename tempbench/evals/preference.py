@@ -1,6 +1,34 @@
 """The `preference` suite: features that separate rejected from chosen responses (appendix E)."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import ttest_rel
+from torch import Tensor
+
+from tempbench.activations.cache import Cache
+from tempbench.dictionaries import Dictionary
+from tempbench.errors import require, require_positive
 from tempbench.evals.description import Column, Description, Metric
+from tempbench.evals.encoding import count_short, encode_each, filled, sparse_rows
+from tempbench.evals.suite import (
+    Example,
+    RankedFeature,
+    Resamples,
+    Result,
+    Score,
+    Source,
+    Suite,
+    open_source,
+)
+from tempbench.metrics.bootstrap import resampled
+from tempbench.metrics.features import TopWindows
+from tempbench.metrics.preference import TIERS, Decomposition, decompose
+from tempbench.progress import bar
+from tempbench.sparse import Codes
 
 DESCRIPTION = Description(
     name="preference",
@@ -26,3 +54,136 @@ DESCRIPTION = Description(
     recipe="paper-preference",
     order=50,
 )
+SIDES = ("chosen", "rejected")
+FEWEST_PAIRS = 10
+EXAMPLES, EXAMPLE_REACH = 5, 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    top: int = 20
+    """Features to rank."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "top")
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Activations on conversations: a chosen one, its rejected twin, the next chosen one, …"""
+
+    activations: Source
+    starts: Sequence[int]
+    """For each, how many activations come before its response."""
+    texts: Sequence[str] | None = None
+    """For examples, which also need the activations to be a cache made from these texts."""
+    name: str = "the pairs"
+
+    def __post_init__(self) -> None:
+        require(len(self.starts) % 2 == 0, "Each chosen response needs a rejected one after it.")
+        require(
+            len(self.starts) >= 2 * FEWEST_PAIRS,
+            f"{self.name} has {len(self.starts) // 2} usable pairs, and a correlation with length "
+            f"needs {FEWEST_PAIRS} or more. Add pairs, or raise context with --set.",
+        )
+
+
+def _response_codes(dictionary: Dictionary, cache: Cache, data: Pairs) -> Iterator[Tensor]:
+    """Each response's codes (tokens, latents). A window's code belongs to its last token."""
+    c = dictionary.config
+    rows = bar(data.name, len(data.starts), "texts", cache.rows())
+    # Only a dictionary that reads all of a token's past needs the whole prompt.
+    stretches = (
+        filled(row.x[max(0, start + 1 - c.window) if c.sample_length else 0 :], c.window)
+        for row, start in zip(rows, data.starts, strict=True)
+    )
+    encoded = encode_each(dictionary, stretches)
+    for start, total, codes in zip(data.starts, cache.lengths(), encoded, strict=True):
+        full = min(total - start, max(0, total + 1 - c.window))
+        dense = codes.row_range(codes.n_rows - full, codes.n_rows).to_dense().cpu()
+        yield torch.cat([dense.new_zeros(total - start - full, c.n_latents), dense])
+
+
+def _noting(peaks: TopWindows, responses: Iterator[Tensor]) -> Iterator[Tensor]:
+    for number, codes in enumerate(responses):
+        peaks.add(number, Codes.from_dense(codes))
+        yield codes
+
+
+def _examples(
+    peaks: TopWindows, cache: Cache, data: Pairs, features: list[int]
+) -> Iterator[Example]:
+    """Each feature's strongest response tokens, in their context."""
+    if not data.texts:
+        return
+    wanted = set(peaks.places[:, features, 0].flatten().tolist())
+    spans = {i: row.spans.tolist() for i, row in enumerate(cache.rows()) if i in wanted}
+    for feature in features:
+        for i in peaks.values[:, feature].nonzero()[:, 0].tolist():
+            number, token = peaks.places[i, feature].tolist()
+            text, own, at = data.texts[number], spans[number], data.starts[number] + token
+            left = own[at - EXAMPLE_REACH][0] if at >= EXAMPLE_REACH else 0
+            (a, b), right = own[at], own[: at + EXAMPLE_REACH + 1][-1][1]
+            marked = f"{text[left:a]}**{text[a:b]}**{text[b:right]}"
+            yield Example(
+                None, feature, i + 1, peaks.values[i, feature].item(), SIDES[number % 2], marked
+            )
+
+
+def _tier_scores(found: Decomposition, control: str | None = None) -> Iterator[Score]:
+    yield Score("semantic_mass", found.semantic_mass, control=control)
+    for tier, name in enumerate(TIERS):
+        yield Score(name, (found.tiers == tier).sum(), control=control)
+
+
+def _length_scores(lengths: Any) -> Iterator[Score]:
+    chosen, rejected = lengths.T
+    test = ttest_rel(rejected, chosen) if np.ptp(rejected - chosen) else (np.nan, np.nan)
+    names = ("length_chosen", "length_rejected", "length_t", "length_p")
+    return map(Score, names, (chosen.mean(), rejected.mean(), *test))
+
+
+@torch.no_grad()
+def evaluate(
+    dictionary: Dictionary,
+    data: Pairs,
+    config: Config = Config(),
+    untrained: Dictionary | None = None,
+) -> Result:
+    """Rank the features by how far they separate rejected from chosen responses."""
+    c = dictionary.config
+    cache = open_source(data.activations, c.layers, len(data.starts))
+    lengths = (np.array(cache.lengths()) - data.starts).reshape(-1, 2)
+    require(
+        min(data.starts) >= 0 and lengths.min() > 0, "Each response must start within its text."
+    )
+    pairs, peaks = len(lengths), TopWindows(c.n_latents, EXAMPLES, gap=1)
+
+    def ranked(codes: Iterator[Tensor], weights: Any) -> Iterator[Decomposition]:
+        means = sparse_rows(response.mean(0) for response in codes)
+        return decompose(means[::2], means[1::2], lengths, config.top, weights)
+
+    once = np.ones((1, pairs), np.int16)
+    codes = _noting(peaks, _response_codes(dictionary, cache, data))
+    found, *draws = ranked(codes, np.r_[once, resampled(pairs)])
+    scores = [*_tier_scores(found), *_length_scores(lengths)]
+    if untrained is not None:
+        [floor] = ranked(_response_codes(untrained, cache, data), once)
+        scores += _tier_scores(floor, "untrained")
+    columns = zip(*(part.tolist() for part in (*found, found.tiers)), strict=True)
+    masses = np.array([draw.semantic_mass for draw in draws])
+    rule = "Tokens without a full window count as 0"
+    short = count_short((start + 1 for start in data.starts), c.window, "prompts", rule)
+    return Result(
+        scores,
+        [Resamples("semantic_mass", None, "pairs", pairs, masses)],
+        [
+            RankedFeature(None, feature, rank, delta, length_r=r, tier=TIERS[tier])
+            for rank, (feature, delta, r, tier) in enumerate(columns, 1)
+        ],
+        list(_examples(peaks, cache, data, found.features.tolist())),
+        {"pairs": pairs, "short": short},
+    )
+
+
+SUITE = Suite(description=DESCRIPTION, version=1, config=Config, evaluate=evaluate)

@@ -1,4 +1,4 @@
-"""The command that scores runs."""
+"""`tempbench eval`."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_store, settings
+from tempbench_cli.options import open_bench, settings
 from tempbench_cli.render import conclude
 
 
@@ -14,10 +14,7 @@ def eval(
     context: typer.Context,
     suite: Annotated[
         str,
-        Argument(
-            help="core, denoising, coupling, probing, preference, backtracking, misalignment or "
-            "features."
-        ),
+        Argument(help="Such as core, probing or denoising. An unknown name lists them all."),
     ],
     runs: Annotated[
         list[str] | None, Argument(help="By default every finished run that suits the suite.")
@@ -36,12 +33,10 @@ def eval(
     store: options.StoreOption = None,
 ) -> None:
     """Score runs on a suite."""
-    from stages.eval import evaluate
-    from stages.report.features import best_feature, found_features, steer_command
-    from stages.report.leaderboards import leaderboards
-
     values = settings(
         assignments,
+        suite=suite,
+        runs=runs or [],
         data=data,
         text_column=text_column,
         label_column=label_column,
@@ -49,10 +44,4 @@ def eval(
         model=model,
         adapter=adapter,
     )
-    opened = open_store(context, store)
-    sweep = evaluate(opened, suite, runs or [], values)
-    protocols = {work.facts["protocol"] for work in sweep.done}
-    tables = [*leaderboards(opened, protocols), *found_features(opened, suite, sweep.done)]
-    best = best_feature(opened, sweep.done)
-    after = steer_command(*best) if best else "tempbench report --out tempbench-report"
-    conclude(opened, sweep, after, tables)
+    conclude(lambda: open_bench(context, store).eval(**values))

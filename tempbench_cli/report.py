@@ -1,4 +1,4 @@
-"""The commands that only read the store."""
+"""`tempbench report`, with its SQL prompt."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tempbench_cli import options
 from tempbench_cli.render import say, show
 
 if TYPE_CHECKING:
-    from store import Store
+    from stages.bench import Bench
 
 Format = Literal["table", "csv", "json", "latex", "markdown"]
 _WRITERS = {"csv": Table.to_csv, "json": Table.to_json, "latex": to_latex, "markdown": to_markdown}
@@ -44,19 +44,13 @@ def _print(tables: list[Table], form: Format) -> None:
         sys.stdout.write("\n".join(map(_WRITERS[form], tables)))
 
 
-def _answer(store: Store, sql: str, form: Format) -> None:
-    from stages.report.sql import answer
-
-    _print([answer(store, sql)], form)
-
-
-def _prompt(store: Store, form: Format) -> None:
+def _prompt(bench: Bench, form: Format) -> None:
     from stages.jobs.graph import USER_ERRORS
 
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` editing and history)
 
-    _answer(store, "SELECT view_name AS view FROM duckdb_views() WHERE NOT internal", "table")
+    show([bench.sql_table("SELECT view_name AS view FROM duckdb_views() WHERE NOT internal")])
     say("End a query with a semicolon. Ctrl-D or `exit` leaves.")
     sql = ""
     while True:
@@ -66,7 +60,7 @@ def _prompt(store: Store, form: Format) -> None:
                 return
             if not sql.rstrip().endswith(";"):
                 continue
-            _answer(store, sql, form)
+            _print([bench.sql_table(sql)], form)
         except EOFError:
             return
         except KeyboardInterrupt:
@@ -95,32 +89,16 @@ def report(
 ) -> None:
     """Print the leaderboards, write the report's site, or query the store."""
     require(sql is None or out is None, "Give --sql or --out, not both. Save a result with `>`.")
-    opened = options.open_store(context, store)
+    bench = options.open_bench(context, store)
     if sql == "" and sys.stdin.isatty():
-        _prompt(opened, form)
+        _prompt(bench, form)
     elif sql is not None:
-        _answer(opened, sql or sys.stdin.read().removeprefix("\ufeff"), form)
+        _print([bench.sql_table(sql or sys.stdin.read().removeprefix("\ufeff"))], form)
     else:
-        from stages.report.leaderboards import leaderboards
-
         require(
             form not in ("csv", "json"),
             f'--format {form} needs a query, such as --sql "FROM summary".',
         )
-        _print(tables := leaderboards(opened) if opened.exists() else [], form)
+        _print(tables := bench.report(out), form)
         if not tables:
-            say(f"There are no scores in {opened.root} yet. `tempbench eval` makes them.")
-        if out:
-            from stages.report.site import write_report
-
-            write_report(opened, out.expanduser())
-
-
-def status(context: typer.Context, store: options.StoreOption = None) -> None:
-    """List caches and runs, with progress, disk use and the cause of any failure."""
-    import stages.housekeeping.status
-
-    opened = options.open_store(context, store)
-    show(tables := stages.housekeeping.status.status(opened))
-    if not tables:
-        say(f"There is nothing in {opened.root} yet. Try `tempbench run demo`.")
+            say(f"There are no scores in {bench.path} yet. `tempbench eval` makes them.")

@@ -1,0 +1,312 @@
+"""`Bench`: every stage as a method. The command line and notebooks both call it.
+
+A method imports its stage when it is called, so that reading a store needs no torch.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stages.jobs.steps import Context, Step, run_steps
+from stages.results import Made, SomeFailedError
+from stages.table import Table
+from store import Store
+from store.metadata import EvaluationMetadata, RunMetadata
+from store.query import data_frame, query
+from tempbench.errors import require
+from tempbench.progress import log
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from stages.grading.judges import Judges
+    from tempbench.activations.memory import Activations
+    from tempbench.dictionaries import Dictionary
+    from tempbench.synthetic.processes import Process
+
+Ints = int | Sequence[int] | str | None
+"""A number, or several for a sweep."""
+File = str | Path | None
+Named = str | Made
+"""A name or key, or what an earlier call returned."""
+REPORT = "tempbench report --out tempbench-report"
+
+
+def _given(settings: dict[str, Any], **flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in (flags | settings).items() if value is not None}
+
+
+class Bench:
+    """A store, and the stages that fill it. Keywords are the commands' flags and `--set` keys.
+
+    `store` defaults to `$TEMPBENCH_STORE`, or else `./tempbench-store`. `ask` gets any question
+    about spending money or freeing disk; by default nothing is spent without `yes=True`.
+    """
+
+    def __init__(self, store: File = None, ask: Callable[[str], bool] | None = None) -> None:
+        folder = store or os.environ.get("TEMPBENCH_STORE") or "tempbench-store"
+        self._store, self._ask = Store(Path(folder).expanduser()), ask
+        self._objects: dict[str, Callable[[], Dictionary]] = {}
+        if not log.hasHandlers():  # or a notebook would not hear of skipped rows
+            log.addHandler(logging.StreamHandler())
+            log.setLevel(logging.INFO)
+
+    @property
+    def path(self) -> Path:
+        """The store's folder."""
+        return self._store.root
+
+    def _keys(self, named: Named | Sequence[Named] | None) -> list[str]:
+        keys = []
+        for item in [named] if isinstance(named, str | Made) else named or ():
+            if isinstance(item, Made):
+                require(item.done, "That call made nothing to use here.")
+                self._objects |= item.context.objects
+            keys += [work.key for work in item.done] if isinstance(item, Made) else [item]
+        return keys
+
+    def _key(self, named: Named | None) -> str | None:
+        keys = self._keys(named)
+        require(len(keys) <= 1, f"That call made {len(keys)} things. Choose one, as with [0].")
+        return next(iter(keys), None)
+
+    def _context(self, dry_run: bool = False) -> Context:
+        return Context(self._store, dry_run, self._objects)
+
+    def _perform(self, step: Step, dry_run: bool = False) -> Made:
+        """Run one step, and add the leaderboards of any scores that it made."""
+        context = self._context(dry_run)
+        made = Made(**vars(run_steps(context, [step])), context=context)
+        made.tables += self._leaderboards(made)
+        return made
+
+    def _leaderboards(self, made: Made) -> list[Table]:
+        about = (work.metadata for work in made.done)
+        if not (protocols := {m.protocol for m in about if isinstance(m, EvaluationMetadata)}):
+            return []
+        from stages.report.leaderboards import leaderboards
+
+        return leaderboards(self._store, protocols)
+
+    def _finish(self, made: Made, next_command: str) -> Made:
+        made.next_command = next_command
+        for name, reason in made.skipped:
+            log.warning("Skipped %s: %s", name, reason)
+        if made.failed:
+            raise SomeFailedError(made)
+        return made
+
+    def _finish_runs(self, made: Made) -> Made:
+        caches = self._store.done(work.metadata.cache for work in made.done[:1])
+        bench = caches[0].metadata.bench if caches else None
+        suite = {None: "core", "process": "denoising"}.get(bench, bench)
+        run = f" {shlex.quote(made.name)}" if len(made) == 1 else ""
+        return self._finish(made, f"tempbench eval {suite}{run}")
+
+    def _judges(self, settings: dict[str, Any]) -> Judges:
+        """Take the judge's settings out of a command's."""
+        from stages.grading.judges import Judges, take_judge_config
+
+        return Judges(self._store, take_judge_config(settings), self._ask or (lambda _: False))
+
+    def cache(
+        self,
+        /,
+        model: str | Path | Activations | Process,
+        *,
+        layer: int | str | None = None,
+        data: File = None,
+        sequences: Ints = None,
+        context: Ints = None,
+        name: str | None = None,
+        dry_run: bool = False,
+        **settings: Any,
+    ) -> Made:
+        """Store activations to train on.
+
+        `model` is a language model (alias, Hub id or folder), a synthetic bench's name, a process
+        such as an `HMM`, or activations as a tensor (sequences, positions, d) or list of tensors.
+        """
+        from stages.cache import CacheStep
+
+        sizes = _given(settings, layer=layer, sequences=sequences, context=context)
+        made = self._perform(CacheStep(_given(sizes, model=model, data=data, name=name)), dry_run)
+        last = made.done[-1] if made.done else None
+        options = (
+            f"{2 if last.metadata.bench else 20} --cache {shlex.quote(last.name)}" if last else ""
+        )
+        return self._finish(made, f"tempbench train topk,txc-base --k-pos {options}")
+
+    def train(
+        self,
+        /,
+        arch: str | Sequence[str] | Dictionary | type[Dictionary],
+        *,
+        cache: Named | None = None,
+        k_pos: Ints = None,
+        window: Ints = None,
+        d_sae: Ints = None,
+        steps: Ints = None,
+        seed: Ints = None,
+        name: str | None = None,
+        dry_run: bool = False,
+        **settings: Any,
+    ) -> Made:
+        """Train a dictionary on a cache, by default the one last asked for. Lists make a sweep.
+
+        `arch` may be your own subclass of `Dictionary`, which is built anew for each seed, or an
+        instance, of which a copy is trained. `name` then also names it in tables.
+        """
+        from stages.train import TrainStep
+
+        sizes = _given(settings, k_pos=k_pos, window=window, d_sae=d_sae, steps=steps, seed=seed)
+        step = TrainStep(_given(sizes, arch=arch, cache=self._key(cache), name=name))
+        return self._finish_runs(self._perform(step, dry_run))
+
+    def add(self, dictionary: Dictionary, *, name: str, cache: Named | None = None) -> Made:
+        """Make a run of a dictionary that was trained elsewhere, such as one from `wrap`."""
+        from stages.exchange import AddStep
+
+        return self._finish_runs(self._perform(AddStep(dictionary, name, self._key(cache))))
+
+    def eval(
+        self,
+        /,
+        suite: str,
+        runs: Named | Sequence[Named] | None = None,
+        *,
+        data: File = None,
+        model: File = None,
+        **settings: Any,
+    ) -> Made:
+        """Score runs on a suite; by default every finished run that suits it."""
+        from stages.eval import EvalStep
+        from stages.report.features import best_feature, found_features, steer_command
+
+        values = _given(settings, suite=suite, runs=self._keys(runs), data=data, model=model)
+        made = self._perform(EvalStep(values))
+        keys = [work.key for work in made.done]
+        made.tables += found_features(self._store, suite, keys)
+        best = best_feature(self._store, keys)
+        return self._finish(made, steer_command(*best) if best else REPORT)
+
+    def steer(
+        self,
+        /,
+        study: str,
+        runs: Named | Sequence[Named] | None = None,
+        *,
+        model: File = None,
+        judge: str | None = None,
+        **settings: Any,
+    ) -> Made:
+        """Run a steering study or, with `prompt`, see what one feature does to a prompt."""
+        from stages.steer import SteerStep
+
+        values = _given(settings, study=study, runs=self._keys(runs), model=model, judge=judge)
+        judges = self._judges(values)
+        made = self._perform(SteerStep(values, judges))
+        traces = "tempbench cache MODEL --data FILE --text-column trace"
+        after = {"traces": traces, "prompt": REPORT}.get(study, f"tempbench eval {study}")
+        return self._finish(made, after)
+
+    def judge(
+        self, /, rubric: str | Path, *, data: File = None, judge: str | None = None, **settings: Any
+    ) -> Made:
+        """Grade the store's generations or a file's rows or, with `explain`, explain features."""
+        from stages.judge import JudgeStep
+
+        if not isinstance(settings.get("runs", ""), str):
+            settings["runs"] = self._keys(settings["runs"])
+        values = _given(settings, rubric=rubric, data=data, judge=judge)
+        judges = self._judges(values)
+        made = self._perform(JudgeStep(values, judges))
+        if rubric != "explain" or data:
+            return self._finish(made, 'tempbench report --sql "FROM judge_calls"')
+        from stages.report.features import preference_labels
+
+        made.tables += preference_labels(self._store)
+        return self._finish(made, REPORT)
+
+    def exclusive(self, text: str, runs: Named | Sequence[Named] | None = None) -> Made:
+        """Find the feature that each token of a text has most to itself."""
+        from stages.eval.exclusive import ExclusiveStep
+
+        return self._finish(self._perform(ExclusiveStep(text, self._keys(runs))), REPORT)
+
+    def run(
+        self,
+        /,
+        recipe: str | Path,
+        parameters: dict[str, Any] | None = None,
+        *,
+        dry_run: bool = False,
+        **settings: Any,
+    ) -> Made:
+        """Run a recipe. Keywords are its parameters, or settings for the judge."""
+        from stages.recipes import run_recipe
+
+        settings = _given(settings)
+        judges, context = self._judges(settings), self._context(dry_run)
+        reports = run_recipe(context, str(recipe), settings | (parameters or {}), judges)
+        made = Made(**vars(context.results), context=context)
+        if reports:
+            made.tables += self._leaderboards(made) or self.report()
+        return self._finish(made, "tempbench report --sql")
+
+    def import_(
+        self, /, source: str | Path, *, cache: Named | None = None, **settings: Any
+    ) -> Made:
+        """Make a run of a saved dictionary, or merge another store into this one."""
+        from stages.exchange import import_step
+
+        made = self._perform(import_step(_given(settings, source=source, cache=self._key(cache))))
+        return self._finish_runs(made) if made.done else self._finish(made, REPORT)
+
+    def export(self, run: Named, *, to: str, out: str | Path) -> None:
+        """Save a run as a folder that `saelens` or `sparsify` loads."""
+        from stages.exchange import export_run
+
+        export_run(self._context(), str(self._key(run)), to.lower(), Path(out).expanduser())
+
+    def report(self, out: File = None) -> list[Table]:
+        """Every leaderboard. With `out`, also write the site into that folder."""
+        from stages.report.leaderboards import leaderboards
+
+        if out:
+            from stages.report.site import write_report
+
+            write_report(self._store, Path(out).expanduser())
+        return leaderboards(self._store) if self._store.exists() else []
+
+    def feature(self, run: Named, feature: int) -> list[Table]:
+        """One feature's top windows, its profile, and the labels that it predicts."""
+        from stages.report.features import describe_feature
+
+        work = self._store.find(RunMetadata, str(self._key(run)))
+        return describe_feature(self._store, work.key, feature)
+
+    def sql(self, sql: str) -> DataFrame:
+        """The result of a query on the store's views. It can neither write nor open a file."""
+        return data_frame(self.path, sql)
+
+    def sql_table(self, sql: str) -> Table:
+        """The same as a `Table`, which spares importing pandas."""
+        return Table(*query(self.path, sql))
+
+    def status(self) -> list[Table]:
+        """The caches and runs, with their progress, disk use and the cause of any failure."""
+        from stages.housekeeping.status import status
+
+        return status(self._store)
+
+    def rm(self, *names: Named) -> int:
+        """Free the disk of caches or runs, and return the bytes. Their scores stay."""
+        from stages.housekeeping.remove import remove
+
+        return remove(self._store, self._keys(names), self._ask or (lambda _: True))

@@ -1,0 +1,112 @@
+"""Caches that need no language model: a synthetic bench, a user's process, or their tensors."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stages.cache.text import parse_layers
+from stages.jobs.graph import Job
+from stages.jobs.resources import check_disk
+from stages.settings import as_text, changed, make_key, make_name
+from store import Outcome, Request, Running, Store
+from store.metadata import CacheMetadata
+from tempbench.activations.cache import Manifest, is_complete
+from tempbench.activations.memory import as_cache, digest, save
+from tempbench.errors import require
+from tempbench.files import intact
+from tempbench.synthetic.benches import Coupling, Denoising, SyntheticBench, write_bench
+from tempbench.synthetic.processes import TRUTH, sample_process, write_truth
+from tempbench.training.architectures import PROCESS, Shape
+
+VERSION = 1
+BENCHES: dict[str, type[SyntheticBench]] = {"denoising": Denoising, "coupling": Coupling}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorConfig:
+    layer: str = "0"
+    """The layer that the tensors came from, or a range that is concatenated on their last axis."""
+    held_out: float = 0.05
+
+    def __post_init__(self) -> None:
+        require(0 < self.held_out < 1, f"held_out must be between 0 and 1, not {self.held_out}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessConfig:
+    d: int = 40
+    sequences: int = 4096
+    held_out_sequences: int = 2000
+    context: int = 64
+    seed: int = 0
+
+
+def _job(
+    store: Store,
+    request: Request[CacheMetadata],
+    tokens: int,
+    write: Callable[[Path, Mapping[str, Any]], Manifest],
+) -> Job[CacheMetadata]:
+    metadata = request.metadata
+    size = tokens * len(metadata.layers) * (4 * metadata.d + 16)
+
+    def action(running: Running) -> Outcome:
+        made = write(running.folder, {"config": request.config, **metadata.as_dict()})
+        return Outcome(replace(metadata, **made.counts()))
+
+    return Job(
+        request,
+        action,
+        "cpu",
+        prepare=lambda: check_disk(store.root, size, "This cache", "Lower --sequences"),
+        whole=lambda folder: is_complete(folder) and (not metadata.bench or intact(folder / TRUTH)),
+        cost=math.inf,  # all else waits for it
+        disk=lambda: size,
+        at_once=torch.get_num_threads(),
+    )
+
+
+def plan_bench(store: Store, bench: SyntheticBench, name: str | None) -> Job[CacheMetadata]:
+    kind = type(bench).__name__.lower()
+    key = make_key("cache", kind, VERSION, changed(bench))
+    regime = {"n_parents": bench.n_parents} if isinstance(bench, Coupling) else {}
+    label = f"{kind} {as_text(regime | changed(bench))}".strip()
+    metadata = CacheMetadata(bench=kind, data=label, layers=[0], d=bench.d, positions=bench.context)
+    request = Request(key, make_name(key, label), metadata, name, asdict(bench))
+    tokens = (bench.sequences + bench.held_out_sequences) * bench.context
+    return _job(store, request, tokens, lambda folder, about: write_bench(folder, bench, about))
+
+
+def plan_given(
+    store: Store, source: Any, config: TensorConfig | ProcessConfig, name: str | None
+) -> Job[CacheMetadata]:
+    """The store holds no code, so a user's process is known by what it draws."""
+    if isinstance(config, ProcessConfig):
+        cache, truth = sample_process(source, **asdict(config))
+        label, states = type(source).__name__, truth.states.flatten().tolist()
+    else:
+        cache, truth = as_cache(source, parse_layers(config.layer), config.held_out), None
+        label, states = "tensor", None
+    d, layers, positions, *_ = Shape.of(cache)
+    contents = digest(cache)
+    key = make_key("cache", "given", VERSION, contents, layers, states)
+    metadata = CacheMetadata(
+        bench=PROCESS if truth else None,
+        data=name or f"{label} {key[:6]}",
+        contents=contents,
+        layers=list(layers),
+        d=d,
+        positions=positions,
+    )
+
+    def write(folder: Path, about: Mapping[str, Any]) -> Manifest:
+        if truth:
+            write_truth(folder, truth)
+        return save(cache, folder, about)
+
+    request = Request(key, make_name(key, label), metadata, name, asdict(config))
+    return _job(store, request, cache.manifest.tokens, write)

@@ -1,0 +1,160 @@
+"""Where a suite's data comes from: a run's own cache, or texts that a model reads for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+from stages.inputs.evaluation_cache import Capture, EvaluationCache
+from stages.inputs.models import Dtype, model_metadata, named_model, preview_model, recorded_model
+from stages.inputs.runs import Run
+from stages.jobs.dry_run import Preview
+from store import Store
+from store.metadata import ModelMetadata
+from tempbench.errors import require
+from tempbench.evals.suite import Corpus, NoSettings
+
+C = TypeVar("C")
+D = TypeVar("D")
+
+
+class Provenance(NamedTuple):
+    """What an evaluation is scored on."""
+
+    label: str
+    """For the column `data`."""
+    origin: object
+    """Where it comes from. A later evaluation of the same origin supersedes an earlier one."""
+    contents: object
+    """Identifies what it holds now."""
+    model: str | None = None
+    """The model that read it, if that is not the training cache's."""
+    judge: str | None = None
+    """The model that labelled it, where that is known."""
+    caches: Sequence[EvaluationCache] = ()
+
+
+class Inputs(ABC, Generic[C, D]):
+    """Gives a suite its data, of type D, by the settings of type C."""
+
+    settings: ClassVar[type[Any]] = NoSettings
+
+    def __init__(self, store: Store, config: C) -> None:
+        self.store, self.config = store, config
+        self.failed: dict[str, str] = {}
+        """The parts of its data that it has had to go without, with the reason."""
+
+    @classmethod
+    def preview(cls, config: C, preview: Preview) -> None:
+        """Note for a dry run what it reads."""
+
+    def skip_reason(self, run: Run) -> str | None:
+        """Why it has no data for this run, with the fix."""
+        return None
+
+    @abstractmethod
+    def provenance(self, run: Run) -> Provenance:
+        """Check and identify the data. No model runs, and the run may not be trained yet."""
+
+    @abstractmethod
+    def data(self, run: Run) -> D: ...
+
+
+class TrainingCache(Inputs[NoSettings, Corpus]):
+    """The cache that the run was trained on, with its language model."""
+
+    def provenance(self, run: Run) -> Provenance:
+        return Provenance(run.cache.metadata.data, run.cache.key, run.cache.key)
+
+    def data(self, run: Run) -> Corpus:
+        cached = run.cache.metadata
+        return Corpus(run.activations(), recorded_model(cached) if cached.source else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextsConfig:
+    """The key takes the data and the model by content, not by how they were named."""
+
+    data: str | None = field(default=None, compare=False)
+    model: str | None = field(default=None, compare=False)
+    """Another model of the same shape, to read in place of the training cache's."""
+    adapter: str | None = field(default=None, compare=False)
+    dtype: Dtype | None = None
+    """How activations are stored; by default, as in the training cache."""
+    model_dtype: Literal["auto", Dtype] | None = None
+    """How the model runs; by default, as for the training cache."""
+
+
+T = TypeVar("T", bound=TextsConfig)
+
+
+class Texts(Inputs[T, D]):
+    """Texts of the suite's own. All runs of one training cache share the model's pass over them."""
+
+    def __init__(self, store: Store, config: T) -> None:
+        super().__init__(store, config)
+        self._captures: dict[str, Capture] = {}
+        self._loaded: dict[str, tuple[D, Provenance]] = {}
+
+    @classmethod
+    def preview(cls, config: T, preview: Preview) -> None:
+        preview_model(preview, config.model, config.adapter)
+        preview.reads(config.data)
+
+    @abstractmethod
+    def load(self, capture: Capture) -> tuple[D, Provenance]:
+        """Read and check the rows. The model runs only when their activations are asked for."""
+
+    def describe(
+        self,
+        label: str,
+        origin: object,
+        caches: Sequence[EvaluationCache],
+        judge: str | None = None,
+    ) -> Provenance:
+        capture = caches[0].capture
+        model = model_metadata(capture.lm).model
+        contents = [capture.identity(), [cache.contents for cache in caches], judge]
+        return Provenance(label, [origin, model], contents, model, judge, caches)
+
+    def usual_model(self, run: Run) -> ModelMetadata:
+        """The model to read unless the user names one."""
+        return run.cache.metadata
+
+    def _capture(self, run: Run) -> Capture:
+        if run.cache.key not in self._captures:
+            c, usual = self.config, self.usual_model(run)
+            dtype = c.model_dtype or usual.model_dtype
+            if c.model or c.adapter:
+                name = c.model or (usual.source and usual.source["name"])
+                require(name, "Name the model that the adapter belongs to, with --model.")
+                lm = named_model(str(name), c.adapter, dtype)
+            else:
+                lm = recorded_model(usual, dtype)
+            layers = [layer for layer in run.shape.layers if layer < lm.n_layers]
+            stored = c.dtype or run.cache.config.get("dtype", "float32")
+            self._captures[run.cache.key] = Capture(lm, layers, stored)
+        return self._captures[run.cache.key]
+
+    def skip_reason(self, run: Run) -> str | None:
+        if run.shape.bench:
+            return "It was trained on synthetic data, not on a language model."
+        if not run.shape.model and not self.config.model:
+            return "It was trained on tensors. Name the model that they came from, with --model."
+        lm, c = self._capture(run).lm, run.config
+        if lm.d != c.d_in or c.layers[-1] >= lm.n_layers:
+            return (
+                f"It reads width {c.d_in} up to layer {c.layers[-1]}, but {lm.source.name} has "
+                f"width {lm.d} and layers 0 to {lm.n_layers - 1}. Choose another --model."
+            )
+        return None
+
+    def provenance(self, run: Run) -> Provenance:
+        if run.cache.key not in self._loaded:
+            self._loaded[run.cache.key] = self.load(self._capture(run))
+        return self._loaded[run.cache.key][1]
+
+    def data(self, run: Run) -> D:
+        for cache in self.provenance(run).caches:
+            cache.folder()
+        return self._loaded[run.cache.key][0]

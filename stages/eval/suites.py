@@ -1,0 +1,30 @@
+"""Every suite, with the source of its data."""
+
+from typing import Any
+
+from stages.eval.inputs import Inputs, TrainingCache
+from stages.eval.judged import Rollouts, Sentences
+from stages.eval.labelled import Labels
+from stages.eval.pairs import PreferencePairs
+from tempbench.evals import (
+    backtracking,
+    core,
+    coupling,
+    denoising,
+    features,
+    misalignment,
+    preference,
+    probing,
+)
+from tempbench.evals.suite import Suite
+
+SUITES: dict[str, tuple[Suite[Any, Any], type[Inputs[Any, Any]]]] = {
+    "core": (core.SUITE, TrainingCache),
+    "denoising": (denoising.SUITE, TrainingCache),
+    "coupling": (coupling.SUITE, TrainingCache),
+    "probing": (probing.SUITE, Labels),
+    "preference": (preference.SUITE, PreferencePairs),
+    "backtracking": (backtracking.SUITE, Sentences),
+    "misalignment": (misalignment.SUITE, Rollouts),
+    "features": (features.SUITE, TrainingCache),
+}

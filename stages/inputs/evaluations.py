@@ -1,0 +1,26 @@
+"""From a suite's result to the rows that the store keeps."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from store import Outcome
+from store.metadata import EvaluationMetadata
+from tempbench.evals.suite import Result
+
+
+def _row(record: NamedTuple) -> dict[str, Any]:
+    row = record._asdict()
+    if "value" in row:
+        row["value"] = float(row["value"])
+    if "draws" in row:
+        row["draws"] = [None if np.isnan(value) else value for value in row["draws"].tolist()]
+    return row
+
+
+def outcome(metadata: EvaluationMetadata, result: Result) -> Outcome:
+    """Each list of records in the result fills the table of its name."""
+    lists = {name: rows for name, rows in vars(result).items() if isinstance(rows, list) and rows}
+    tables = {name: [_row(record) for record in rows] for name, rows in lists.items()}
+    return Outcome(replace(metadata, details=result.details), tables)

@@ -1,0 +1,160 @@
+"""Caches and runs in the store, as the inputs of later stages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+
+from stages.jobs.steps import Context
+from store import Store, Work
+from store.metadata import CacheMetadata, RunMetadata
+from tempbench.activations.cache import Cache
+from tempbench.devices import default_device
+from tempbench.dictionaries import Dictionary, DictionaryConfig
+from tempbench.dictionaries.folder import CUSTOM, config_from, load
+from tempbench.dictionaries.portable import PortableConfig
+from tempbench.errors import InputError, require
+from tempbench.progress import log
+from tempbench.training.architectures import Shape
+from tempbench.training.run import START, Setup
+from tempbench.training.trainer import TrainConfig, is_toy
+
+WRAPPED = "wrapped"
+"""The architecture of a dictionary that a user trained elsewhere and gave as an object."""
+
+
+def shape_of(cache: Work[CacheMetadata]) -> Shape:
+    about = cache.metadata
+    return Shape(about.d, about.layers, about.positions, about.model, about.bench)
+
+
+def at_once(config: DictionaryConfig) -> int:
+    """How many such dictionaries to train or score side by side. A toy uses only one core."""
+    return torch.get_num_threads() if is_toy(config) and default_device().type == "cpu" else 1
+
+
+def random_stand_in(config: DictionaryConfig) -> Setup:
+    """The untrained control of a wrapped dictionary: random atoms that fire as often."""
+    shared = {
+        name: getattr(config, name) for name in ("d_in", "k_pos", "layer", "n_layers", "window")
+    }
+    linear = PortableConfig(
+        **shared, d_sae=config.n_latents, selection="threshold", subtract_bias=True
+    )
+    return Setup(linear, TrainConfig())
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run with the cache that it was trained on. Until both are done, only read their settings."""
+
+    store: Store
+    work: Work[RunMetadata]
+    cache: Work[CacheMetadata]
+    make_own: Callable[[], Dictionary] | None = None
+    """Gives a user's own dictionary: a wrapped one as it is, and any other before training."""
+
+    @cached_property
+    def config(self) -> DictionaryConfig:
+        return config_from(self.work.config)
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.cache)
+
+    @property
+    def missing_object(self) -> str | None:
+        """Why this process cannot run the dictionary; None if it can."""
+        if self.work.config["family"] != CUSTOM or self.make_own:
+            return None
+        call = "add" if self.work.metadata.arch == WRAPPED else "train"
+        return (
+            "The store holds no code, so this dictionary needs its Python object. Repeat its "
+            f"`bench.{call}` call, which does no finished work again, and use that Bench."
+        )
+
+    def lacks(self, part: Literal["decoder", "reconstruction"] | None) -> str | None:
+        """Why it has no such part, with the fix. Only a user's own dictionary can lack one."""
+        return self.make_own().lacks(part) if part and self.make_own else None
+
+    def dictionary(self, device: str | None = None) -> Dictionary:
+        require(not self.missing_object, f"Cannot load {self.work.name}. {self.missing_object}")
+        own = self.make_own() if self.make_own else None
+        if own is not None and self.work.metadata.arch == WRAPPED:
+            return own
+        return load(self.store.folder(self.work), own).to(device or default_device())
+
+    def untrained(self) -> Dictionary | None:
+        """The dictionary as it stood before the run's first step, if that can still be known."""
+        if self.work.metadata.arch == WRAPPED:
+            setup = random_stand_in(self.config)
+        else:
+            own = self.make_own() if self.make_own else None
+            config = self.config if own is None else own.config
+            setup = Setup(config, TrainConfig(**self.work.config["training"]), own)
+        if ((folder := self.store.folder(self.work)) / START).exists():
+            dictionary = setup.untrained(folder)
+        elif self.store.folder(self.cache).exists():  # release 0.1.0 did not keep the start
+            dictionary = setup.start(self.activations())
+        else:
+            log.warning("%s has no untrained control, as its cache is gone.", self.work.name)
+            return None
+        return dictionary.requires_grad_(False).eval().to(default_device())
+
+    def activations(self) -> Cache:
+        """The layers of its cache that the dictionary reads."""
+        cache = Cache(self.store.folder(self.cache), self.config.layers)
+        self.store.use(self.cache.key)
+        return cache
+
+
+def chosen_cache(store: Store, name: str | None) -> Work[CacheMetadata]:
+    """The finished cache of this name or, with no name, the one last asked for."""
+    if name is not None:
+        cache = store.find(CacheMetadata, name)
+    elif caches := store.work(CacheMetadata):
+        cache = caches[-1]
+        log.info("Using the cache %s, the one last asked for.", cache.name)
+    else:
+        raise InputError(f"There is no cache in {store.root}. Make one with `tempbench cache`.")
+    require(
+        cache.status == "done",
+        f"The cache {cache.name} is not finished ({store.observed(cache).status}). Repeat its "
+        "`tempbench cache` command, or choose another with --cache.",
+    )
+    return cache
+
+
+def _named(context: Context, name: str) -> Work[RunMetadata]:
+    if planned := context.find_planned(RunMetadata, name):
+        return planned
+    run = context.store.observed(context.store.find(RunMetadata, name))
+    state = "was removed" if run.status == "removed" else "is not finished"
+    require(run.status == "done", f"The run {run.name} {state}. Repeat the command that made it.")
+    return run
+
+
+def _all(context: Context) -> list[Work[RunMetadata]]:
+    store = context.store
+    made = store.work(RunMetadata, "status = 'done'")
+    runs = [run for run in map(store.observed, made) if run.status == "done"]
+    if len(runs) < len(made):
+        log.info("Leaving out %d removed run(s).", len(made) - len(runs))
+    runs += [work for work in context.planned.values() if isinstance(work.metadata, RunMetadata)]
+    require(runs, f"There is no finished run in {store.root}. Make one with `tempbench train`.")
+    return runs
+
+
+def chosen_runs(context: Context, names: Sequence[str]) -> list[Run]:
+    """The runs of these names; else those that a recipe has just trained; else all finished."""
+    if names:
+        works = [_named(context, name) for name in names]
+    else:
+        works = _all(context) if context.runs is None else context.runs
+    caches = context.planned | {cache.key: cache for cache in context.store.work(CacheMetadata)}
+    return [
+        Run(context.store, work, caches[work.metadata.cache], context.objects.get(key))
+        for key, work in {work.key: work for work in works}.items()
+    ]

@@ -1,0 +1,150 @@
+"""Steps, and how they run. A command is one step, and a recipe is several."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from stages.jobs.dry_run import Preview
+from stages.jobs.graph import Job, Results, run_jobs
+from stages.jobs.launcher import launched
+from stages.jobs.workers import helpers, spare_cores
+from store import Store, StoreError, Work
+from store.metadata import CacheMetadata, RunMetadata
+from tempbench.errors import InputError
+from tempbench.progress import log
+
+
+@dataclass
+class Context:
+    """What one step hands on to the next."""
+
+    store: Store
+    dry_run: bool = False
+    objects: dict[str, Any] = field(default_factory=dict)
+    """The user's own dictionaries by the key of their run, since the store holds no code."""
+    preview: Preview = field(default_factory=Preview)
+    results: Results = field(default_factory=Results)
+    caches: list[Work[CacheMetadata]] | None = None
+    """Those of the last `cache` step."""
+    runs: list[Work[RunMetadata]] | None = None
+    """Those trained since that step."""
+    planned: dict[str, Work[Any]] = field(default_factory=dict)
+    """All the work that earlier steps will make, and have not made yet, by key."""
+
+    def find_planned(self, kind: type[Any], name: str) -> Work[Any] | None:
+        """The planned work of this kind with this name or key."""
+        own = (work for work in self.planned.values() if isinstance(work.metadata, kind))
+        return next((w for w in own if name in (w.name, w.default_name, w.key)), None)
+
+
+class Step:
+    """One stage with its settings. Making one checks them, quickly and without any input.
+
+    A step either has jobs for the graph, from `plan`, or else waits for all before it and `run`s.
+    """
+
+    has_jobs: ClassVar[bool] = False
+    makes_caches: ClassVar[bool] = False
+    where: str = ""
+    """Its place in a recipe, for messages."""
+
+    def preview(self, preview: Preview) -> None:
+        """Note what the step will read and how much it will do, before any step starts."""
+
+    def plan(self, context: Context) -> list[Job[Any]]:
+        raise NotImplementedError
+
+    def run(self, context: Context) -> None:
+        raise NotImplementedError
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Say in a user's error which step of a recipe it came from."""
+    try:
+        yield
+    except (InputError, StoreError) as error:
+        if not where:
+            raise
+        raise InputError(f"{where}: {error}") from error
+
+
+def _groups(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    """The steps in groups that make one graph each. A step without jobs stands alone."""
+    group: list[Step] = []
+    for step in steps:
+        # Steps that come before any `cache` take the cache last asked for, so none may overtake.
+        overtakes = step.makes_caches and group and not group[0].makes_caches
+        if group and (overtakes or not (step.has_jobs and group[-1].has_jobs)):
+            yield group
+            group = []
+        group.append(step)
+    yield group
+
+
+def _plan(context: Context, steps: Sequence[Step]) -> list[list[Job[Any]]]:
+    planned = []
+    for step in steps:
+        with naming(step.where):
+            planned.append(step.plan(context))
+        context.planned |= {job.request.key: job.request.planned() for job in planned[-1]}
+    return planned
+
+
+def _help(root: Path, context: Context, steps: Sequence[Step], keys: set[str]) -> None:
+    """What a helper process does: plan the same steps, and take its share of their jobs."""
+    context.store = Store(root)
+    jobs = [job for own in _plan(context, steps) for job in own if job.request.key in keys]
+    run_jobs(context.store, jobs, keep_going=True)
+    context.store.release()
+
+
+def _run_graph(context: Context, steps: Sequence[Step]) -> None:
+    store, in_recipe = context.store, bool(steps[0].where)
+    start = Context(Store(store.root), caches=context.caches, runs=context.runs)
+    planned = _plan(context, steps)
+    jobs = [job for own in planned for job in own]
+    if context.dry_run:
+        context.results.listed += context.preview.count(store, jobs)
+        return
+    count = 0 if context.objects else spare_cores(store, jobs)
+    work = partial(_help, store.root, start, steps, set(context.planned))
+    with helpers(count, work):
+        # Several processes take whatever is ready. One alone keeps the order of the steps.
+        for step, own in zip(steps, [jobs] if count or launched() else planned, strict=False):
+            if in_recipe:
+                log.info("Starting %s.", step.where)
+            unmade = context.planned.keys() - {job.request.key for job in own}
+            results = run_jobs(store, own, in_recipe, lost=list(unmade))
+            context.results.extend(results)
+            for made in results.done:
+                context.planned.pop(made.key, None)
+    context.planned = {}
+    context.caches = _finished(store, context.caches)
+    context.runs = _finished(store, context.runs)
+
+
+def _finished(store: Store, works: list[Work[Any]] | None) -> list[Work[Any]] | None:
+    if works is None:
+        return None
+    done = {work.key: work for work in store.done(work.key for work in works)}
+    return [done[work.key] for work in works if work.key in done]
+
+
+def run_steps(context: Context, steps: Sequence[Step]) -> Results:
+    """Do the steps, or in a dry run list them. It stops at a step that waits for a judge."""
+    for group in _groups(steps):
+        try:
+            if group[0].has_jobs:
+                _run_graph(context, group)
+            else:
+                with naming(group[0].where):
+                    group[0].run(context)
+        finally:
+            context.store.release()
+        if context.results.waiting:
+            break
+    return context.results

@@ -1,0 +1,89 @@
+"""What a call of `Bench` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stages.housekeeping.status import describe
+from stages.jobs.graph import Results
+from stages.jobs.steps import Context
+from stages.table import Table
+from store import Work
+from store.metadata import RunMetadata
+from store.query import data_frame
+from tempbench.errors import InputError, require
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from tempbench.dictionaries import Dictionary
+
+
+@dataclass(kw_only=True, repr=False)
+class Made(Results):
+    """The caches, runs or evaluations that one call made or found done, with their tables.
+
+    It can be given wherever a cache or runs are named. For a sweep, iterate over it or index it.
+    """
+
+    context: Context
+    next_command: str = ""
+
+    def __len__(self) -> int:
+        return len(self.done)
+
+    def __getitem__(self, index: int) -> Made:
+        return Made(done=[self.done[index]], context=self.context)
+
+    def __iter__(self) -> Iterator[Made]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self.all_tables()))
+
+    def all_tables(self) -> list[Table]:
+        """What the command line prints: the jobs of a dry run, the folders made, and the scores."""
+        listed = [Table(["work", "state"], self.listed)] if self.listed else []
+        folders = [] if self.waiting else [work for work in self.done if work.path]
+        return [*listed, *describe(self.context.store, folders), *self.tables]
+
+    @property
+    def _only(self) -> Work[Any]:
+        require(len(self) == 1, f"This call made {len(self)} things. Choose one, as with [0].")
+        return self.done[0]
+
+    @property
+    def name(self) -> str:
+        return self._only.name
+
+    @property
+    def path(self) -> Path:
+        """The folder of a cache or run."""
+        require(self._only.path, f"{self.name} has no folder.")
+        return self.context.store.folder(self._only)
+
+    def load(self, device: str = "cpu") -> Dictionary:
+        """A run's dictionary."""
+        from stages.inputs.runs import chosen_runs
+
+        require(isinstance(self._only.metadata, RunMetadata), f"{self.name} is not a run.")
+        [run] = chosen_runs(replace(self.context, planned={}), [self._only.key])
+        return run.dictionary(device)
+
+    def scores(self) -> DataFrame:
+        """The rows of the view `leaderboard` that belong to these evaluations or runs."""
+        keys = ", ".join(f"'{work.key}'" for work in self.done) or "NULL"
+        runs = f"SELECT run FROM runs WHERE run_id IN ({keys})"
+        sql = f"FROM leaderboard WHERE eval_id IN ({keys}) OR run IN ({runs}) ORDER BY ALL"
+        return data_frame(self.context.store.root, sql)
+
+
+class SomeFailedError(InputError):
+    """Some jobs failed. All the others were done, and `made` holds them."""
+
+    def __init__(self, made: Made) -> None:
+        super().__init__("\n".join(f"Failed {name}: {reason}" for name, reason in made.failed))
+        self.made = made

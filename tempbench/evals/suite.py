@@ -1,0 +1,170 @@
+"""What a suite is, what it takes and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tempbench.activations.cache import Cache
+from tempbench.activations.memory import Activations, as_cache
+from tempbench.dictionaries import Dictionary
+from tempbench.errors import InputError, require
+from tempbench.evals.description import Description
+from tempbench.lm.model import LanguageModel
+from tempbench.synthetic.benches import Truth, read_truth
+from tempbench.training.architectures import PROCESS, Shape
+
+Source: TypeAlias = Activations | Callable[[], Activations]
+"""Activations, or a function that gives them, so that labels are checked before a model runs."""
+D = TypeVar("D")
+C = TypeVar("C")
+
+
+def open_source(source: Source, layers: Sequence[int], count: int | None = None) -> Cache:
+    """The activations at these layers. Tensors all count as held out. `count` is checked."""
+    cache = as_cache(source() if callable(source) else source, layers, held_out=1)
+    found = cache.manifest.sequences
+    require(count in (None, found), f"There are {found} sequences, but labels for {count}.")
+    return cache
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Activations without labels, such as the cache that a dictionary was trained on."""
+
+    activations: Activations
+    lm: LanguageModel | None = None
+    """The model that they came from. The activations must then be a cache, which has its tokens."""
+    truth: Truth | None = None
+    """For synthetic activations given as tensors. A synthetic cache's folder has its own."""
+
+    def open(self, layers: Sequence[int]) -> Cache:
+        cache = open_source(self.activations, layers)
+        require(
+            self.lm is None or hasattr(cache, "folder"),
+            "Tensors hold no tokens for the model to read. Give a cache's folder, or no model.",
+        )
+        return cache
+
+    def read_truth(self, posterior: bool = False) -> Truth:
+        if self.truth:
+            return self.truth
+        cache = self.open([0])
+        require(
+            hasattr(cache, "folder"), "Give Corpus(activations, truth=...), or a cache's folder."
+        )
+        return read_truth(cache.folder, posterior)
+
+
+def as_corpus(data: Corpus | Activations) -> Corpus:
+    return data if isinstance(data, Corpus) else Corpus(data)
+
+
+class Score(NamedTuple):
+    metric: str
+    value: float
+    """NaN stands for no value."""
+    task: str | None = None
+    budget: int | None = None
+    """The number of features that a probe may use."""
+    control: str | None = None
+    item: str | None = None
+    """Names a question or fold, for a part of a score that the leaderboard leaves out."""
+
+
+class Resamples(NamedTuple):
+    """A score on each of the bootstrap's draws, from which reports make paired intervals."""
+
+    metric: str
+    budget: int | None
+    unit: str
+    """What is drawn, such as questions."""
+    units: int
+    draws: NDArray[np.float64]
+
+
+class RankedFeature(NamedTuple):
+    task: str | None
+    feature: int
+    rank: int
+    delta: float
+    """The difference of means that ranks it."""
+    auc: float | None = None
+    length_r: float | None = None
+    tier: str | None = None
+
+
+class Example(NamedTuple):
+    """A text on which a ranked feature fires strongly."""
+
+    task: str | None
+    feature: int
+    rank: int
+    activation: float
+    label: str
+    text: str
+
+
+@dataclass
+class Result:
+    """What a suite found. In a store, each list becomes rows of the table of its name."""
+
+    scores: list[Score]
+    resamples: list[Resamples] = field(default_factory=list)
+    ranked_features: list[RankedFeature] = field(default_factory=list)
+    ranked_examples: list[Example] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    """For the record: how many rows were scored, and the like."""
+
+    def value(
+        self,
+        metric: str,
+        *,
+        task: str | None = None,
+        budget: int | None = None,
+        control: str | None = None,
+    ) -> float:
+        """One score. With no task, it is the mean over tasks."""
+        for score in self.scores:
+            if score._replace(value=0) == Score(metric, 0, task, budget, control):
+                return float(score.value)
+        budgets = sorted({score.budget or 0 for score in self.scores} - {0})
+        raise InputError(
+            f"There is no such score. The metrics are {sorted({s.metric for s in self.scores})}, "
+            f"and the budgets {budgets}."
+        )
+
+
+@dataclass(frozen=True)
+class NoSettings:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite(Generic[D, C]):
+    """A way to score any dictionary on data of type D, with settings of type C."""
+
+    description: Description
+    version: int
+    """Raise it when a result is corrected: old evaluations are then redone and superseded."""
+    config: type[C]
+    evaluate: Callable[[Dictionary, D, C, Dictionary | None], Result]
+    """Takes the dictionary, the data, the settings and, if `untrained`, that control."""
+    controls: Callable[[D, int], Result] | None = None
+    """Gives the scores that need no dictionary, from the data and a layer."""
+    needs: Literal["decoder", "reconstruction"] | None = None
+    """What a dictionary must have besides its codes."""
+    skip_reason: Callable[[int, Shape, C], str | None] = lambda window, shape, config: None
+    """Why a dictionary with this window, trained on such a cache, cannot be scored, with the fix."""
+
+    @property
+    def untrained(self) -> bool:
+        return "untrained" in self.description.controls
+
+
+def on_bench(name: str) -> Callable[[int, Shape, Any], str | None]:
+    """The `skip_reason` of a suite that scores one synthetic bench, and users' own processes."""
+    reason = f"It was not trained on a cache from `tempbench cache {name}`."
+    return lambda window, shape, config: None if shape.bench in (name, PROCESS) else reason

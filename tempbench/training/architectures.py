@@ -1,0 +1,162 @@
+"""From an architecture and a user's settings to the configs of one run."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import torch
+
+from tempbench.activations.cache import Cache
+from tempbench.dictionaries import FAMILIES, Dictionary, DictionaryConfig, build
+from tempbench.dictionaries.base import ImpossibleError
+from tempbench.errors import InputError, choose, require
+from tempbench.shipped import shipped
+from tempbench.training.trainer import TrainConfig
+
+K_POS, EXPANSION, SYNTHETIC_D_SAE = 20, 8, 40
+PROCESS = "process"
+"""The `bench` of a cache that was sampled from a user's own process."""
+Own = Dictionary | type[Dictionary]
+"""A user's own architecture: a subclass to build from each seed, or an instance to start from."""
+
+
+class Shape(NamedTuple):
+    """What a cache offers to a dictionary."""
+
+    d: int
+    layers: Sequence[int]
+    positions: int
+    model: str | None = None
+    bench: str | None = None
+    """The synthetic process that it was sampled from, if any."""
+
+    @staticmethod
+    def of(cache: Cache) -> "Shape":
+        about = cache.manifest.about
+        positions = about.get("positions") or max(cache.lengths())
+        return Shape(
+            cache.manifest.d, cache.layers, positions, about.get("model"), about.get("bench")
+        )
+
+
+@cache
+def setting_types(*configs: type) -> dict[str, Any]:
+    """The type of each field of some config classes."""
+    hints = {name: kind for config in configs for name, kind in get_type_hints(config).items()}
+    return {f.name: hints[f.name] for config in configs for f in fields(config)}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    config: type[DictionaryConfig]
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that make it this architecture, and cannot be changed."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    toy: Mapping[str, Any] = field(default_factory=dict)
+    """Defaults for synthetic data."""
+    own: Own | None = None
+
+    def settable(self) -> dict[str, Any]:
+        """The type of each setting that it takes."""
+        types = setting_types(self.config, TrainConfig)
+        return {name: kind for name, kind in types.items() if name not in ("d_in", *self.fixed)}
+
+    def usual(self, shape: Shape) -> dict[str, Any]:
+        """Its settings on this cache where the user gives none, apart from the fields' defaults."""
+        values = {
+            "d_in": shape.d,
+            "d_sae": SYNTHETIC_D_SAE if shape.bench else EXPANSION * shape.d,
+            "k_pos": K_POS,
+            "layer": shape.layers[len(shape.layers) // 2],
+            **self.defaults,
+            **(self.toy if shape.bench else {}),
+            **self.fixed,
+        }
+        return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+
+    def resolve(
+        self, settings: Mapping[str, Any], shape: Shape
+    ) -> tuple[DictionaryConfig, TrainConfig]:
+        """The configs for these settings, which are checked against the cache."""
+        for name, value in settings.items():
+            if name in self.fixed:
+                self.check_fixed(name, value)
+            elif get_origin(kind := choose(self.settable(), name, "setting")) is Literal:
+                choose(dict.fromkeys(get_args(kind)), value, name)
+        values, of_training = self.usual(shape) | dict(settings), setting_types(TrainConfig)
+        training = TrainConfig(**{k: v for k, v in values.items() if k in of_training})
+        config = self.config(**{k: v for k, v in values.items() if k not in of_training})
+        _check_fit(self.name, config, shape)
+        return config, training
+
+    def check_fixed(self, name: str, value: object) -> None:
+        always = str(self.fixed[name]).lower()
+        require(
+            value == self.fixed[name] or str(value).lower() == always,
+            f"{self.name} always has {name}={always}. Leave that setting out, or choose another "
+            "architecture.",
+        )
+
+
+def _check_fit(arch: str, config: DictionaryConfig, shape: Shape) -> None:
+    require(
+        config.d_in == shape.d,
+        f"{arch} reads activations of width {config.d_in}, but these have width {shape.d}.",
+    )
+    if not set(config.layers) <= set(shape.layers):
+        first, last = config.layers[0], config.layers[-1]
+        wanted = f"layers {first} to {last}" if first < last else f"layer {first}"
+        fewer = ", or fewer layers with --set n_layers" if first < last else ""
+        raise ImpossibleError(
+            f"{arch} needs {wanted}, but the cache holds {list(shape.layers)}. Choose another "
+            f"--layer or --cache{fewer}; `tempbench cache` takes a range such as --layer 11-15."
+        )
+    if (config.sample_length or 1) > shape.positions:
+        raise ImpossibleError(
+            f"{arch} with a window of {config.window} needs {config.sample_length} positions, but "
+            f"the cache's context leaves {shape.positions}. Lower --window, or cache with a longer "
+            "--context."
+        )
+
+
+def architecture(arch: str | Own, name: str | None = None) -> Architecture:
+    """One of `configs/locked_archs.yaml`, or a user's own, which goes by `name`."""
+    table = shipped("locked_archs")
+    if isinstance(arch, str):
+        entry = choose(table, arch, "architecture")
+        parts = {part: entry[part] for part in ("fixed", "defaults", "toy") if part in entry}
+        return Architecture(arch, FAMILIES[entry["family"]].config, **parts)
+    if isinstance(arch, Dictionary):
+        fixed = {f.name: getattr(arch.config, f.name) for f in fields(arch.config)}
+        if fixed["layer"] == 0:  # the default, which says nothing about the cache
+            del fixed["layer"]
+        return Architecture(name or type(arch).__name__, type(arch.config), fixed, own=arch)
+    if isinstance(arch, type) and issubclass(arch, Dictionary):
+        return Architecture(name or arch.__name__, get_type_hints(arch)["config"], own=arch)
+    raise InputError(
+        f"Give an architecture's name or a subclass of tempbench.Dictionary, not {arch!r:.80}."
+    )
+
+
+def fresh(config: DictionaryConfig, seed: int, own: Own | None = None) -> Dictionary:
+    """A dictionary that has seen no data. A user's instance is copied, never changed."""
+    if own is None:
+        return build(config, seed)
+    if isinstance(own, Dictionary):
+        made = deepcopy(own)
+        made.config = config
+        return made
+    # Layers such as nn.Linear draw from torch's global generator, so that is seeded too.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return own(config, torch.Generator().manual_seed(seed))
+
+
+@cache
+def count_parameters(config: DictionaryConfig) -> int:
+    """Of one of our architectures, without making its weights."""
+    with torch.device("meta"):
+        return sum(p.numel() for p in build(config).parameters())

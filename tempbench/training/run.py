@@ -1,0 +1,151 @@
+"""One run, from a cache to a folder with the dictionary's config and weights."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from tempbench.activations.cache import Cache
+from tempbench.activations.memory import Activations, as_cache
+from tempbench.devices import default_device, make_room
+from tempbench.dictionaries import Dictionary, DictionaryConfig
+from tempbench.dictionaries.checks import check_local
+from tempbench.dictionaries.folder import CHECKPOINT, load, write_config
+from tempbench.files import intact, read_tensors, write_tensors
+from tempbench.progress import bar, log
+from tempbench.training.architectures import Own, Shape, architecture, fresh
+from tempbench.training.loop import Observer, Point, fit, held_out_batch, held_out_scores
+from tempbench.training.trainer import TrainConfig, Trainer, samples
+
+START = "start.safetensors"
+"""The few tensors that were set from the data before the first step, such as the decoder's bias."""
+
+
+class Summary(NamedTuple):
+    """What a finished run measured. `Point` explains the first three."""
+
+    nmse: float | None
+    l0: float
+    dead: int | None
+    parameters: int
+    tokens_seen: int
+    precision: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything but the data that decides a run's weights."""
+
+    config: DictionaryConfig
+    training: TrainConfig
+    own: Own | None = None
+
+    def start(self, cache: Cache, folder: Path | None = None) -> Dictionary:
+        """The dictionary before its first step. `folder` gets what `untrained` needs."""
+        dictionary = fresh(self.config, self.training.seed, self.own)
+        blank = {name: tensor.clone() for name, tensor in dictionary.state_dict().items()}
+        rng = np.random.default_rng([self.training.seed, 0])
+        sampler = samples(cache, self.config, self.training)
+        with torch.no_grad():
+            dictionary.initialise(sampler.draw(self.training.batch_size, rng, dictionary.device))
+        if folder:
+            state = dictionary.state_dict()
+            write_tensors(folder / START, {k: t for k, t in state.items() if not t.equal(blank[k])})
+        return dictionary
+
+    def untrained(self, folder: Path) -> Dictionary:
+        """The same dictionary as `start` gave, without the cache."""
+        dictionary = fresh(self.config, self.training.seed, self.own)
+        dictionary.load_state_dict(read_tensors(folder / START), strict=False)
+        return dictionary
+
+    def train(
+        self,
+        cache: Cache,
+        folder: Path,
+        name: str,
+        about: Mapping[str, Any],
+        observe: Callable[[int], AbstractContextManager[Observer]],
+    ) -> Summary:
+        """Train in `folder`, resuming from any checkpoint there.
+
+        `about` goes into its config file, and `observe` is given the steps already done.
+        """
+        config, training, checkpoint = self.config, self.training, folder / CHECKPOINT
+        sampler = samples(cache, config, training)
+        monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
+        epochs = training.steps * training.batch_size / len(sampler)
+        log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(sampler):,}")
+        make_room()
+        trainer = Trainer(self.start(cache, folder), training, sampler, default_device())
+        if intact(checkpoint):
+            trainer.restore(checkpoint)
+            log.info("Resuming from step %d.", trainer.steps_done)
+        elif checkpoint.exists():
+            log.warning("%s is damaged, so the run starts again.", checkpoint)
+        write_config(folder, trainer.dictionary, about)
+        dictionary, held_out = trainer.dictionary, held_out_batch(monitor, trainer.dictionary)
+        if self.own:
+            check_local(dictionary.eval(), held_out.x)
+        with observe(trainer.steps_done) as observer:
+            fit(trainer, held_out, folder, observer)
+        nmse, l0 = held_out_scores(dictionary, held_out)
+        return Summary(
+            nmse=nmse if np.isfinite(nmse) else None,
+            l0=l0,
+            dead=dictionary.n_dead(),
+            parameters=sum(p.numel() for p in dictionary.parameters() if p.requires_grad),
+            tokens_seen=trainer.tokens_seen,
+            precision=trainer.precision,
+        )
+
+
+class _Bar:
+    def __init__(self, name: str, total: int) -> None:
+        self._bar = bar(name, total, "steps", list[None]())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def stepped(self, point: Point | None) -> None:
+        if point:
+            self._bar.set_postfix_str(f"nmse {point.nmse:.3f}, L0 {point.l0:.1f}", refresh=False)
+        self._bar.update()
+
+    def flush(self) -> None:
+        """There is no store to tell."""
+
+
+def train(
+    arch: str | Own, activations: Activations, *, name: str | None = None, **settings: Any
+) -> Dictionary:
+    """Train a dictionary without a store, and return it on the CPU.
+
+    `arch` is an architecture's name, a subclass of `Dictionary`, or an instance of one, of which
+    a copy is trained. `activations` is a cache's folder, a tensor (sequences, positions, d) or a
+    list of tensors (positions, d); for several layers, they are concatenated on the last axis.
+    The settings are those of `tempbench train`, such as `k_pos`, `d_sae`, `window` and `steps`.
+    """
+    kind = architecture(arch, name)
+    if isinstance(activations, Cache | str | Path):
+        cache = as_cache(activations)
+    else:
+        given = {**kind.defaults, **kind.fixed, **settings}
+        count = given.get("n_layers", 1)
+        first = given.get("layer", count // 2) - count // 2
+        cache = as_cache(activations, range(first, first + count))
+    shape = Shape.of(cache)
+    setup = Setup(*kind.resolve(settings, shape), kind.own)
+    cache, label = as_cache(cache, setup.config.layers), name or kind.name
+    with tempfile.TemporaryDirectory() as scratch:
+        about = {"cache": {"model": shape.model}}
+        setup.train(cache, Path(scratch), label, about, lambda _: _Bar(label, setup.training.steps))
+        return load(Path(scratch), fresh(setup.config, 0, kind.own) if kind.own else None)

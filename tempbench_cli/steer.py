@@ -1,0 +1,55 @@
+"""`tempbench steer`."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tempbench_cli import options
+from tempbench_cli.options import open_bench, settings
+from tempbench_cli.render import conclude
+
+
+def steer(
+    context: typer.Context,
+    study: Annotated[str, Argument(help="backtracking, misalignment, prompt or traces.")],
+    runs: Annotated[
+        list[str] | None, Argument(help="By default every finished run that fits the model.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="The model to steer; by default the one the run was trained on.")
+    ] = None,
+    adapter: options.Adapter = None,
+    data: Annotated[
+        str | None,
+        Option(metavar="SRC", help="What to mine on: labelled traces, or users' messages."),
+    ] = None,
+    feature: Annotated[int | None, Option(metavar="N", help="The feature to steer.")] = None,
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="For `steer prompt`.")] = None,
+    magnitudes: Annotated[
+        str | None, Option(metavar="LIST", help="Such as -1,0.5,1; a study has the paper's.")
+    ] = None,
+    judge: options.Judge = None,
+    batch: options.Batch = False,
+    max_cost: options.MaxCost = None,
+    yes: options.Yes = False,
+    assignments: options.Set = None,
+    store: options.StoreOption = None,
+) -> None:
+    """Run a steering study, or see what one feature does to a prompt."""
+    values = settings(
+        assignments,
+        study=study,
+        runs=runs or [],
+        model=model,
+        adapter=adapter,
+        data=data,
+        feature=feature,
+        prompt=prompt,
+        magnitudes=magnitudes,
+        judge=judge,
+        batch=batch or None,
+        max_cost=max_cost,
+        yes=yes or None,
+    )
+    conclude(lambda: open_bench(context, store).steer(**values))
