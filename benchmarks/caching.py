@@ -12,10 +12,9 @@ from pathlib import Path
 import torch
 from steps import race
 
-from stages import cache
+import tempbench
 from stages.data import open_data
 from stages.inputs.models import named_model
-from store import Store
 
 MODEL, LAYER, SEQUENCES, CONTEXT = "pythia-70m-deduped", 3, 256, 128
 
@@ -36,9 +35,8 @@ def compare() -> None:
     def ours() -> None:
         with tempfile.TemporaryDirectory() as root:
             (data := Path(root, "texts.jsonl")).write_text(rows)
-            settings = {"model": MODEL, "layer": LAYER, "data": str(data), "sequences": SEQUENCES}
-            [made] = cache.cache(Store(Path(root)), settings).done
-            assert made.facts["tokens"] == SEQUENCES * (CONTEXT - 1)
+            made = tempbench.Bench(root).cache(MODEL, layer=LAYER, data=data, sequences=SEQUENCES)
+            assert made.done[0].metadata.tokens == SEQUENCES * (CONTEXT - 1)
 
     rows = "".join(json.dumps({"text": text}) + "\n" for text, _ in full)
     ms = race({"ours": ours, "base model": whole_pass}, rounds=3, warm_up=1)

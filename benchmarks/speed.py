@@ -12,7 +12,7 @@ import steps
 import sweeping
 import torch
 
-from store import Store
+import tempbench
 from tempbench.devices import default_device, describe
 
 OTHERS = {"sweep": sweeping.compare, "cache": caching.compare, "cache-memory": caching.memory}
@@ -35,7 +35,7 @@ def main() -> None:
         if name in OTHERS:
             OTHERS[name]()
         else:
-            steps.compare(name, Store(options.store), options.rounds)
+            steps.compare(name, tempbench.Bench(options.store), options.rounds)
 
 
 if __name__ == "__main__":

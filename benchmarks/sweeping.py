@@ -1,4 +1,4 @@
-"""`tempbench train` on 24 Denoising cells, against a loop of plain dense trainings.
+"""`tempbench train` on 24 Denoising runs, against a loop of plain dense trainings.
 
 Ours includes the store, the held-out curves and starting its helper processes. The loop has
 none of those, and gets whichever number of threads makes it quicker.
@@ -6,14 +6,11 @@ none of those, and gets whichever number of threads makes it quicker.
 
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 from steps import Setting, dense, race
 
-from stages import cache, train
-from stages.architectures import resolve
-from store import Store
+import tempbench
 from tempbench.devices import threads
 
 BUDGETS, SEEDS, STEPS = range(1, 9), (1, 2, 42), 2000
@@ -21,10 +18,10 @@ BUDGETS, SEEDS, STEPS = range(1, 9), (1, 2, 42), 2000
 
 def compare() -> None:
     with tempfile.TemporaryDirectory() as root:
-        store = Store(Path(root))
-        [made] = cache.cache(store, {"model": "denoising"}).done
-        cells = [{"k_pos": k, "seed": seed} for k in BUDGETS for seed in SEEDS]
-        settings = [Setting(resolve("txc-base", c, made.facts), store.folder(made)) for c in cells]
+        bench = tempbench.Bench(root)
+        folder = bench.cache("denoising").path
+        runs = [{"k_pos": k, "seed": seed} for k in BUDGETS for seed in SEEDS]
+        settings = [Setting.of("txc-base", c, folder) for c in runs]
 
         def pace(count: int) -> float:
             with threads(count):
@@ -36,9 +33,8 @@ def compare() -> None:
                 for _ in range(STEPS):
                     step()
         middle = time.perf_counter()
-        asked = {"arch": "txc-base", "k_pos": [*BUDGETS], "seed": [*SEEDS], "steps": STEPS}
-        assert len(train.train(store, asked).done) == len(cells)
+        assert len(bench.train("txc-base", k_pos=BUDGETS, seed=SEEDS, steps=STEPS)) == len(runs)
         loop, ours = middle - start, time.perf_counter() - middle
-    print(f"{len(cells)} Denoising cells of txc-base, {STEPS:,} steps each")
+    print(f"{len(runs)} Denoising runs of txc-base, {STEPS:,} steps each")
     print(f"{'ours':16}{ours:9.1f} s")
     print(f"{'dense loop':16}{loop:9.1f} s{loop / ours:6.2f}   on {best} thread(s)")

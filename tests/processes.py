@@ -19,6 +19,7 @@ _SERVER.set_forkserver_preload(
         "numba",
         "pytest",
         "stages.grading.claude",
+        "stages.bench",
         "stages.recipes",
         "tempbench_cli.app",
         "transformers.models.auto.modeling_auto",

@@ -21,7 +21,7 @@ import tiny
 from conftest import Cli
 from processes import Process
 
-from stages import cache, train
+import tempbench
 from stages.jobs import progress
 from store import Store, database
 from store.query import query
@@ -46,12 +46,11 @@ UNSTABLE = {"seconds", "created_at", "asked"}
 def world(tmp_path_factory):
     """A folder with a model, labelled rows, and a store that has a cache and the run `sae`."""
     root = tmp_path_factory.mktemp("world")
-    model, store = tiny.save_model("gpt_neox", root / "model"), Store(root / "store")
+    model, bench = tiny.save_model("gpt_neox", root / "model"), tempbench.Bench(root / "store")
     rows = [{"text": t, "label": "ab"[i % 2]} for i, t in enumerate(tiny.texts(30, longest=14))]
     data = tiny.write_jsonl(root / "rows.jsonl", rows)
-    cache.cache(store, {"model": str(model), "layer": 1, "data": str(data), "name": "tiny"})
-    small = {"d_sae": 32, "k_pos": 2, "steps": 2, "batch_size": 8, "kernels": "torch"}
-    train.train(store, small | {"arch": "topk", "name": "sae"})
+    bench.cache(model, layer=1, data=data, name="tiny")
+    bench.train("topk", d_sae=32, k_pos=2, steps=2, batch_size=8, kernels="torch", name="sae")
     return root
 
 
@@ -252,7 +251,9 @@ def test_a_truncated_file_is_named_and_its_command_makes_it_again(world, fresh):
             with Store(cli.store).transaction() as db:
                 db.execute("UPDATE work SET status = 'failed' WHERE kind = 'evaluation'")
         else:
-            result = cli.attempt("eval", "core", "--set", "first_position=2")
+            suite = "features" if path.name == "start.safetensors" else "core"
+            setting = "examples=1" if suite == "features" else "first_position=2"
+            result = cli.attempt("eval", suite, "--set", setting)
             assert result.code == 1 and f"{path} is missing or damaged" in result.err
         assert "Warning" not in cli(*makers[kind]).err
         assert path.read_bytes() == whole

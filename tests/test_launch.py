@@ -14,10 +14,13 @@ from conftest import Cli
 from processes import Process
 from safetensors.torch import load_file
 
-from stages import train
-from stages.jobs.graph import Job, perform_all
+from stages.jobs import steps
+from stages.jobs.graph import Job, run_jobs
 from store import Outcome, Request, Store
+from store.metadata import Metadata
+from tempbench.errors import require
 from tempbench.activations import writer
+from tempbench.training import run
 
 RECIPE = """\
 steps:
@@ -31,8 +34,8 @@ steps:
 WORKER = """
 import os, sys, time
 from pathlib import Path
-from stages import train
 from tempbench.activations import writer
+from tempbench.training import run
 from tempbench_cli.app import main
 
 def noted(owner, name):
@@ -49,7 +52,7 @@ def noted(owner, name):
 
 writer.SHARD_VALUES = 3000
 noted(writer, "write_shard")
-noted(train, "fit")
+noted(run, "fit")
 main()
 """
 SCORES = "SELECT run, metric, value FROM leaderboard ORDER BY ALL"
@@ -78,7 +81,7 @@ def launch(script, *arguments):
     )
 
 
-def test_a_launch_shares_shards_and_cells_and_resumes_after_a_kill(
+def test_a_launch_shares_shards_and_jobs_and_resumes_after_a_kill(
     cli, models, corpus, tmp_path, capsys, monkeypatch
 ):
     (recipe := tmp_path / "recipe.yaml").write_text(RECIPE.format(model=models(), data=corpus))
@@ -106,24 +109,27 @@ def test_a_launch_shares_shards_and_cells_and_resumes_after_a_kill(
     assert len(cli.sql("FROM curves")) == 4 * 3
 
 
-def test_the_longest_ready_cell_goes_first(tmp_path):
+def test_the_costliest_ready_job_goes_first_and_a_failure_stops_only_what_needs_it(tmp_path):
     order = []
 
-    def cell(key, cost, *later):
-        request = Request(
-            key=key, kind="t", default_name=key, has_folder=False, config={}, facts={}
-        )
-        return Job(
-            request, lambda _: order.append(key) or Outcome(), cost=cost, then=lambda _: later
-        )
+    def job(key, cost, *inputs):
+        def action(_):
+            order.append(key)
+            require(key != "bad", "It broke.")
+            return Outcome()
 
-    perform_all(Store(tmp_path), [cell("a", 1), cell("b", 5, cell("c", 9)), cell("d", 3)])
-    assert order == ["b", "c", "d", "a"]
+        return Job(Request(key, key, Metadata(), inputs=inputs), action, cost=cost)
+
+    jobs = [job("a", 1), job("c", 9, "b"), job("b", 5), job("d", 3), job("bad", 2)]
+    results = run_jobs(Store(tmp_path), [*jobs, job("child", 9, "bad"), job("last", 9, "child")])
+    assert order == ["b", "c", "d", "bad", "a"]
+    assert results.failed == [("bad", "It broke.")]
+    assert [name for name, _ in results.skipped] == ["child", "last"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="helpers are for CPUs")
 def test_a_helper_shares_a_toy_sweep_and_changes_no_weight(cli, tmp_path, capsys, monkeypatch):
-    alone, fit = Cli(tmp_path / "alone", capsys), train.fit
+    alone, fit = Cli(tmp_path / "alone", capsys), run.fit
     sweep = ["train", "txc-base", "--k-pos", "1,2", "--steps", 20, "--batch-size", 32]
     for each in (alone, cli):
         each("cache", "denoising", "--sequences", 20, "--set", "held_out_sequences=5")
@@ -136,7 +142,7 @@ def test_a_helper_shares_a_toy_sweep_and_changes_no_weight(cli, tmp_path, capsys
             time.sleep(0.05)
         fit(*arguments)
 
-    monkeypatch.setattr(train, "spare_cores", lambda *_: 1)
-    monkeypatch.setattr(train, "fit", after_the_helper)
+    monkeypatch.setattr(steps, "spare_cores", lambda *_: 1)
+    monkeypatch.setattr(run, "fit", after_the_helper)
     assert cli(*sweep).err.count("Training") == 1
     torch.testing.assert_close(tensors(cli.store), tensors(alone.store), atol=0, rtol=0)

@@ -7,12 +7,14 @@ import pty
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import duckdb
 import pytest
 
-from stages.eval.core import Core
+from stages.eval.suites import SUITES
 from store import Outcome, Request, Store, StoreError
+from store.metadata import Metadata
 
 TOY = ["--sequences", 20, "--context", 16, "--set", "held_out_sequences=10"]
 QUICK = ["--k-pos", 2, "--steps", 3, "--batch-size", 8]
@@ -20,6 +22,7 @@ WORKER = """
 import sys
 from pathlib import Path
 from store import Outcome, Request, Store
+from store.metadata import Metadata
 
 root = Path(sys.argv[1])
 def action(job):
@@ -27,7 +30,7 @@ def action(job):
         log.write(job.request.key + "\\n")
     return Outcome(tables={"scores": [{"metric": "m", "value": 1.0}]})
 for key in ("shared", f"own-{sys.argv[2]}"):
-    request = Request(key=key, kind="test", default_name=key, has_folder=False, config={}, facts={})
+    request = Request(key, key, Metadata())
     assert Store(root).perform(request, action).status == "done"
 """
 
@@ -69,16 +72,16 @@ def test_a_visit_from_another_program_is_waited_out(toy):
         assert "toy" in toy("status").out
 
 
-def test_claimed_work_is_left_to_its_owner(tmp_path):
+def test_locked_work_is_left_to_its_owner(tmp_path):
     store = Store(tmp_path)
-    request = Request(key="k", kind="test", default_name="n", has_folder=False, config={}, facts={})
+    request = Request("k", "n", Metadata())
 
     def action(running):
         assert store.perform(request, action, wait=False) is None
         assert store.observed(store.get("k")).status == "running"
-        return Outcome({"answer": 42})
+        return Outcome(Metadata(details={"answer": 42}))
 
-    assert store.perform(request, action).facts == {"answer": 42}
+    assert store.perform(request, action).metadata.details == {"answer": 42}
 
 
 def test_names(toy):
@@ -109,7 +112,8 @@ def test_a_corrected_method_supersedes_the_old_score(toy, monkeypatch):
     toy("train", "topk", *QUICK)
     toy("eval", "core")
     [old] = toy.sql("SELECT eval_id FROM leaderboard WHERE metric = 'fvu'")
-    monkeypatch.setattr(Core, "version", Core.version + 1)
+    suite, inputs = SUITES["core"]
+    monkeypatch.setitem(SUITES, "core", (replace(suite, version=suite.version + 1), inputs))
     toy("eval", "core")
     [new] = toy.sql("SELECT eval_id FROM leaderboard WHERE metric = 'fvu'")
     assert toy.sql("SELECT eval_id FROM evaluations WHERE superseded") == [old] != [new]

@@ -10,7 +10,7 @@ from stages.jobs.graph import Job
 from stages.jobs.progress import Progress
 from stages.jobs.resources import check_disk, check_memory, disk_use
 from store import Outcome, Request, Running
-from store.metadata import Run
+from store.metadata import RunMetadata
 from tempbench.devices import default_device, describe
 from tempbench.dictionaries.folder import CHECKPOINT, CONFIG, WEIGHTS
 from tempbench.files import intact
