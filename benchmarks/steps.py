@@ -20,15 +20,15 @@ import psutil
 import torch
 from dense import Dense
 
-from stages import cache
-from stages.architectures import Resolved, resolve
-from store import Store
+import tempbench
 from tempbench.activations.cache import Cache
 from tempbench.activations.feed import Feed
 from tempbench.devices import DTYPES, default_device, resolve_precision
 from tempbench.dictionaries.crosscoder import Crosscoder
 from tempbench.sparse.kernels import kernels_for
-from tempbench.training.trainer import Trainer, samples, untrained
+from tempbench.training.architectures import Shape, architecture
+from tempbench.training.run import Setup
+from tempbench.training.trainer import Trainer, samples
 
 Step = Callable[[], object]
 
@@ -52,12 +52,17 @@ CASES = {
 }
 
 
+def setup(arch: str, settings: dict[str, Any], folder: Path) -> Setup:
+    return Setup.of(architecture(arch), settings, Shape.of(Cache(folder)))
+
+
 class Setting:
     """What all contestants share."""
 
-    def __init__(self, config: Resolved, folder: Path) -> None:
-        self.d, self.t, self.device = config.dictionary, config.training, default_device()
-        self.sampler = samples(Cache(folder, self.d.layers), self.d, self.t)
+    def __init__(self, config: Setup, folder: Path) -> None:
+        self.d, self.t, self.device = config.config, config.training, default_device()
+        self.cache = Cache(folder, self.d.layers)
+        self.sampler = samples(self.cache, self.d, self.t)
         precision = resolve_precision("auto", self.device)
         self.autocast = torch.autocast(self.device.type, DTYPES[precision], precision != "fp32")
 
@@ -67,7 +72,7 @@ class Setting:
 
 
 def ours(s: Setting, dead: bool = False, **changes: Any) -> Step:
-    dictionary = untrained(replace(s.d, **changes), s.t, s.sampler)
+    dictionary = Setup(replace(s.d, **changes), s.t).start(s.cache)
     if dead:
         # A tenth of the latents become too weak to fire, but still large enough for AuxK.
         assert isinstance(dictionary, Crosscoder)
@@ -77,7 +82,7 @@ def ours(s: Setting, dead: bool = False, **changes: Any) -> Step:
 
 
 def dense(s: Setting) -> Step:
-    start = untrained(s.d, s.t, s.sampler).to(s.device).state_dict()
+    start = Setup(s.d, s.t).start(s.cache).to(s.device).state_dict()
     model, draw, generator = Dense(s.d, start, torch.float32), s.batches(), torch.Generator()
 
     def step() -> None:
@@ -124,9 +129,9 @@ def race(steps: dict[Any, Step], rounds: int, warm_up: int = 2) -> dict[Any, flo
     return {name: statistics.median(taken[warm_up:]) for name, taken in times.items()}
 
 
-def _peak(make: Callable[[Setting], Step], config: Resolved, folder: Path) -> float:
+def _peak(make: Callable[[Setting], Step], config: Setup, folder: Path) -> float:
     """Megabytes that three steps take, weights included, beyond the same at a tiny size."""
-    tiny = replace(config, dictionary=replace(config.dictionary, d_sae=128))
+    tiny = replace(config, config=replace(config.config, d_sae=128))
     make(Setting(tiny, folder))()  # imports and compiles
     process, done = psutil.Process(), Event()
     seen = [process.memory_info().rss]
@@ -144,11 +149,10 @@ def _peak(make: Callable[[Setting], Step], config: Resolved, folder: Path) -> fl
     return float(torch.cuda.max_memory_allocated() if gpu else max(seen) - seen[0]) / 1e6
 
 
-def compare(name: str, store: Store, rounds: int) -> None:
+def compare(name: str, bench: tempbench.Bench, rounds: int) -> None:
     case = CASES[name]
-    corpus = {"model": case.model, "layer": case.layer, "data": "python-docs", "sequences": 200}
-    [made] = cache.cache(store, corpus).done
-    config, folder = resolve(case.arch, case.settings, made.facts), store.folder(made)
+    folder = bench.cache(case.model, layer=case.layer, data="python-docs", sequences=200).path
+    config = setup(case.arch, case.settings, folder)
     makers: dict[str, Callable[[Setting], Step]] = {"ours": ours, "dense": dense}
     peaks = {}
     if case.headline:
@@ -164,7 +168,7 @@ def compare(name: str, store: Store, rounds: int) -> None:
         makers["floor"] = floor
     setting = Setting(config, folder)
     ms = race({label: make(setting) for label, make in makers.items()}, rounds)
-    print(f"{config.variant} d={setting.d.d_in} batch_size={setting.t.batch_size}")
+    print(f"{case.arch} {case.settings} d={setting.d.d_in} batch_size={setting.t.batch_size}")
     print(f"{'':16}{'ms':>9}{'÷ ours':>8}{'peak MB':>9}")
     for label, taken in ms.items():
         peak = f"{peaks[label]:9,.0f}" if label in peaks else ""

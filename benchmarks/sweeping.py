@@ -8,7 +8,7 @@ import tempfile
 import time
 
 import torch
-from steps import Setting, dense, race
+from steps import Setting, dense, race, setup
 
 import tempbench
 from tempbench.devices import threads
@@ -21,7 +21,7 @@ def compare() -> None:
         bench = tempbench.Bench(root)
         folder = bench.cache("denoising").path
         runs = [{"k_pos": k, "seed": seed} for k in BUDGETS for seed in SEEDS]
-        settings = [Setting.of("txc-base", c, folder) for c in runs]
+        settings = [Setting(setup("txc-base", c, folder), folder) for c in runs]
 
         def pace(count: int) -> float:
             with threads(count):

@@ -1,6 +1,6 @@
 """Train an architecture of your own and put it on the leaderboard, with no edit to TempBench.
 
-    python examples/own_architecture.py [STEPS]
+python examples/own_architecture.py [STEPS]
 """
 
 import sys

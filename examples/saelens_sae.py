@@ -17,7 +17,9 @@ model = sys.argv[1] if len(sys.argv) > 1 else "pythia-70m-deduped"
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 1000
 bench = tempbench.Bench()
 cache = bench.cache(model, layer=3, data="python-docs", sequences=min(1200, 20 + steps))
-txc = bench.train("txc-base", cache=cache, d_sae=1024, steps=steps, batch_size=384, lr=1e-3, warmup_steps=100)
+txc = bench.train(
+    "txc-base", cache=cache, d_sae=1024, steps=steps, batch_size=384, lr=1e-3, warmup_steps=100
+)
 
 torch.manual_seed(0)
 tokens = torch.cat([row.x for row in as_cache(cache.path).rows(held_out=False)])

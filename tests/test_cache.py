@@ -13,7 +13,7 @@ import tiny
 import torch
 import transformers
 
-from stages.cache import configs
+from stages.cache import CacheStep
 from stages.inputs.models import named_model
 from tempbench.activations import writer
 from tempbench.activations.cache import Cache
@@ -170,7 +170,7 @@ def test_the_key_follows_contents_not_names(cli, models, corpus, tmp_path):
 
 
 def test_the_default_is_the_papers_setting_streamed_from_the_hub(cli, models, corpus, monkeypatch):
-    [config] = configs({"model": "gemma-2-2b-it", "layer": "13"})
+    [config] = CacheStep({"model": "gemma-2-2b-it", "layer": "13"}).configs
     assert (config.sequences, config.context, config.dtype) == (24_000, 128, "float16")
     asked, real = {}, datasets.load_dataset
 

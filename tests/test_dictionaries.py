@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import tempbench
-from stages.architectures import resolve
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries import FAMILIES, base, build, folder, tfa
 from tempbench.dictionaries.anti_dead import geometric_median
@@ -15,13 +14,19 @@ from tempbench.files import write_tensors
 from tempbench.shipped import shipped
 from tempbench.sparse import Codes
 from tempbench.sparse.pooling import overlap_mean, trailing, window_mean
+from tempbench.training.architectures import Shape, architecture
+from tempbench.training.run import Setup
 
 ARCHS = list(shipped("locked_archs"))
-CACHE = {"model": "m", "d": 8, "layers": [0, 1, 2, 3, 4], "positions": 30}
+CACHE = Shape(8, [0, 1, 2, 3, 4], 30)
+
+
+def resolve(arch, settings, shape):
+    return Setup.of(architecture(arch), settings, shape)
 
 
 def after_a_step(arch, **settings):
-    config = resolve(arch, {"k_pos": 2, "d_sae": 64} | settings, CACHE).dictionary
+    config = resolve(arch, {"k_pos": 2, "d_sae": 64} | settings, CACHE).config
     dictionary, generator = build(config), torch.Generator().manual_seed(0)
     x = torch.randn(16, 14, 8 * config.n_layers, generator=generator) + 0.5
     batch = Batch(x[:, : config.sample_length])
@@ -93,8 +98,8 @@ def test_input_of_another_shape_is_refused(tmp_path):
 
 
 def test_the_locked_defaults_are_the_papers():
-    gemma = {"model": "m", "d": 2304, "layers": [11, 12, 13, 14, 15], "positions": 127}
-    c = {arch: resolve(arch, {}, gemma).dictionary for arch in ARCHS}
+    gemma = Shape(2304, [11, 12, 13, 14, 15], 127)
+    c = {arch: resolve(arch, {}, gemma).config for arch in ARCHS}
     assert [c[a].budget for a in ("topk", "txc-base", "txc-pro", "mlc")] == [20, 100, 200, 100]
     assert (c["txc-base"].d_sae, c["txc-base"].layer, c["txc-base"].aux_budget) == (18_432, 13, 512)
     assert (c["tsae"].aux_budget, len(c["txc-pro"].groups), c["mlc"].own_slot) == (1152, 8, 2)
@@ -105,9 +110,11 @@ def test_the_locked_defaults_are_the_papers():
     )
     training = resolve("txc-base", {}, gemma).training
     assert (training.steps, training.batch_size, training.lr) == (20_000, 1024, 3e-4)
-    toy = resolve("txc-pro", {"k_pos": 4}, gemma | {"model": None}).dictionary
+    toy = resolve("txc-pro", {"k_pos": 4}, gemma._replace(bench="denoising")).config
     assert (toy.d_sae, toy.groups, toy.high_fraction) == (40, (1.0,), 1.0)
-    assert build(resolve("tfa", {}, gemma | {"model": None}).dictionary).key.out_features == 20
+    assert (
+        build(resolve("tfa", {}, gemma._replace(bench="denoising")).config).key.out_features == 20
+    )
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])

@@ -106,14 +106,14 @@ def cli(cli, files, tmp_path, monkeypatch, sketches):
         )
 
     [news] = [spec for spec in panel(2500) if "news" in spec.name]
-    for module in ("stages.inputs.models", "stages.steer.rounds", "stages.forecast"):
+    for module in ("stages.inputs.models", "tempbench.lm.model"):
         monkeypatch.setattr(f"{module}.locate", locate)
     for kind in (transformers.AutoModel, transformers.AutoTokenizer):
         load = kind.from_pretrained
         monkeypatch.setattr(kind, "from_pretrained", lambda _, f=load, **o: f(files / "model", **o))
     monkeypatch.setattr(Hub, "records", records)
     monkeypatch.setattr(Hub, "_revision", "0")
-    monkeypatch.setattr("stages.eval.probing.panel", lambda _: [news])
+    monkeypatch.setattr("stages.eval.labelled.panel", lambda _: [news])
     scope = files / "gemma-scope-2b-pt-res"
     monkeypatch.setattr("stages.exchange.snapshot_download", lambda *_, **__: scope)
     monkeypatch.setattr("stages.exchange._short", lambda _: "")

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from stages.eval.exclusive import exclusive_rows
-from stages.eval.features import FeatureStatistics
 from stages.judge.explain import read_reply
 from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
+from tempbench.evals.features import FeatureStatistics, exclusive_features
 from tempbench.metrics import clusters
 from tempbench.metrics.features import (
     TopWindows,
@@ -38,9 +37,9 @@ def planted():
 
 def test_span_and_survival_tell_planted_atoms_apart(planted):
     x = torch.eye(6)[[5, 5, 0, 5, 5, 1, 5, 5, 2, 3, 4] * 2000]
-    survey = FeatureStatistics(planted, examples=4)
-    survey.add(0, x, planted.encode(x), torch.ones(len(x) - T + 1, dtype=torch.bool))
-    measures = {name: values.tolist() for name, values in survey.measures().items()}
+    statistics = FeatureStatistics(planted, examples=4)
+    statistics.add(0, x, planted.encode(x), torch.ones(len(x) - T + 1, dtype=torch.bool))
+    measures = {name: values.tolist() for name, values in statistics.measures().items()}
     assert measures["span"] == pytest.approx([1, 3, 3])
     assert measures["survival"] == pytest.approx([1 / T, 1, 1 / math.factorial(T)], abs=0.03)
     assert measures["rate"] == pytest.approx([1 / 11, 3 / 11, 1 / 11], rel=1e-3)
@@ -49,12 +48,12 @@ def test_span_and_survival_tell_planted_atoms_apart(planted):
 def test_a_token_local_atom_draws_no_band(planted):
     """Copying the window's code to its tokens would spread LOCAL over three."""
     ids = [5, 5, 5, 0, 5, 5, 2, 3, 4, 5, 5]
-    rows = exclusive_rows(planted, torch.eye(6)[ids], list(map(str, ids)))
-    is_locked = {row["feature"]: row for row in rows}
-    assert is_locked[LOCAL]["token"] == "0"
-    assert is_locked[LOCAL]["contributions"] == pytest.approx(np.equal(ids, 0) / T)
-    assert is_locked[MOTIF]["contributions"] == pytest.approx(np.isin(ids, [2, 3, 4]) / T)
-    assert [row["feature"] for row in rows].count(None) == len(ids) - 2
+    rows = exclusive_features(planted, torch.eye(6)[ids], list(map(str, ids)))
+    chosen = {row.feature: row for row in rows}
+    assert chosen[LOCAL].token == "0"
+    assert chosen[LOCAL].contributions == pytest.approx(np.equal(ids, 0) / T)
+    assert chosen[MOTIF].contributions == pytest.approx(np.isin(ids, [2, 3, 4]) / T)
+    assert [row.feature for row in rows].count(None) == len(ids) - 2
 
 
 def test_span_counts_positions_and_not_layers():

@@ -18,8 +18,8 @@ from stages.jobs import steps
 from stages.jobs.graph import Job, run_jobs
 from store import Outcome, Request, Store
 from store.metadata import Metadata
-from tempbench.errors import require
 from tempbench.activations import writer
+from tempbench.errors import require
 from tempbench.training import run
 
 RECIPE = """\

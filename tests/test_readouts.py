@@ -15,14 +15,13 @@ import transformers
 from scipy.stats import ttest_rel
 
 import tempbench
-from stages.cache import cache
 from stages.data import open_data
 from stages.data.labelled import Labelled, panel
-from stages.inputs.evaluation_cache import Reader
-from stages.inputs.models import model_facts, named_model
-from stages.inputs.traces import read_traces, sentence_labels, sentence_windows
-from stages.train import train
+from stages.inputs.evaluation_cache import Capture
+from stages.inputs.models import model_metadata, named_model
+from stages.inputs.traces import as_traces, read_traces
 from store import Outcome, Request, Store
+from store.metadata import KINDS
 from tempbench.evals.encoding import encode_each, shuffled
 from tempbench.lm.model import LanguageModel
 
@@ -32,12 +31,10 @@ WORDS = {"pets": ["cat", "dog"], "[red]$x$": ["tree", "red"], "=verbs": ["sat", 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, models, corpus):
     store = Store(tmp_path_factory.mktemp("readouts"))
-    cache(store, {"model": str(models()), "layer": "0-4", "data": str(corpus), "context": 32})
+    bench = tempbench.Bench(store.root)
+    bench.cache(models(), layer="0-4", data=corpus, context=32)
     for arch in ("topk", "txc-base", "mlc", "tfa"):
-        train(
-            store,
-            {"arch": arch, "name": arch, "k_pos": 2, "d_sae": 32, "steps": 2, "batch_size": 8},
-        )
+        bench.train(arch, name=arch, k_pos=2, d_sae=32, steps=2, batch_size=8)
     return store
 
 
@@ -106,12 +103,10 @@ def hidden(folder, text, layer=2):
         return model(torch.tensor([ids]), output_hidden_states=True).hidden_states[layer + 1][0]
 
 
-def keep(cli, table, rows, name, **facts):
+def keep(cli, table, rows, name, **about):
     """Put rows in the store, as a steering study does."""
-    request = Request(
-        key=name, kind=table, default_name=name, has_folder=False, config={}, facts=facts
-    )
-    Store(cli.store).perform(request, lambda _: Outcome({}, {table: rows}))
+    request = Request(name, name, KINDS[table](**{"judge": "a-judge"} | about))
+    Store(cli.store).perform(request, lambda _: Outcome(None, {table: rows}))
 
 
 def scores(cli, condition):
@@ -222,11 +217,11 @@ def test_preference_matches_a_count_on_the_models_own_tokens(cli, save, models):
 
 def test_sentence_windows_end_eight_tokens_before_the_sentence(cli, save, models):
     [row] = traces(1)
-    reader = Reader(named_model(str(models())), [2], "float32")
-    reading = read_traces(Store(cli.store), reader, open_data(str(save([row]))))
+    capture = Capture(named_model(str(models())), [2], "float32")
+    found = as_traces(read_traces(Store(cli.store), capture, open_data(str(save([row])))))
     kept = row["sentences"][2:]
-    assert sentence_labels(reading)[0].tolist() == [s["is_backtracking"] for s in kept]
-    x, [windows] = hidden(models(), row["trace"]), sentence_windows(reading, [2], 10)
+    assert found.sentences()[0] == [s["is_backtracking"] for s in kept]
+    x, [windows] = hidden(models(), row["trace"]), found.windows([2], 10)
     for sentence, window in zip(kept, windows, strict=True):
         p = len(hidden(models(), row["trace"][: sentence["start"] - 1]))
         torch.testing.assert_close(window, x[p - 17 : p - 7], atol=1e-4, rtol=1e-4)
@@ -255,9 +250,9 @@ def test_backtracking_finds_a_planted_cue_beside_its_controls(cli):
 
 def test_stored_rollouts_are_read_by_their_own_model_and_name_their_judge(cli, models, tmp_path):
     adapter = tiny.save_adapter(models(), tmp_path / "lora")
-    facts = model_facts(named_model(str(models()), str(adapter))) | {"judge": "a-judge"}
+    about = model_metadata(named_model(str(models()), str(adapter))).as_dict()
     rows = [*rollouts(), rollouts()[0] | {"aligned": None}]
-    keep(cli, "rollouts", rows, "made", **facts)
+    keep(cli, "rollouts", rows, "made", **about)
     assert "1 rollouts without a score" in cli("eval", "misalignment", "txc-base").err
     assert cli.sql("SELECT DISTINCT model, judge, data FROM leaderboard") == [
         {"model": facts["model"], "judge": "a-judge", "data": "made"}

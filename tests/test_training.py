@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 import tempbench
-from stages.architectures import resolve
 from tempbench.activations.cache import Cache
 from tempbench.shipped import shipped
-from tempbench.training.trainer import Trainer, samples, untrained
+from tempbench.training.architectures import Shape, architecture
+from tempbench.training.run import Setup
+from tempbench.training.trainer import Trainer, samples
 
 QUICK = ["--k-pos", 2, "--d-sae", 64, "--batch-size", 16, "--lr", 3e-3, "--set", "warmup_steps=5"]
 
@@ -27,14 +28,9 @@ def cache(tmp_path_factory):
 
 def trainer_for(cache, arch, device="cpu", **settings):
     usual = {"k_pos": 2, "d_sae": 64, "batch_size": 16, "lr": 3e-3, "warmup_steps": 3}
-    r = resolve(
-        arch,
-        usual | settings,
-        {"model": "m", "d": cache.manifest.d, "layers": [0], "positions": 20},
-    )
-    sampler = samples(cache, r.dictionary, r.training)
-    start = untrained(r.dictionary, r.training, sampler)
-    return Trainer(start, r.training, sampler, torch.device(device))
+    setup = Setup.of(architecture(arch), usual | settings, Shape(cache.manifest.d, [0], 20, "m"))
+    sampler = samples(cache, setup.config, setup.training)
+    return Trainer(setup.start(cache), setup.training, sampler, torch.device(device))
 
 
 def weights_after(trainer, steps):

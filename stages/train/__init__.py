@@ -113,7 +113,7 @@ class TrainStep(Step):
         values: Settings,
         name: str | None,
     ) -> Job[RunMetadata]:
-        setup = Setup(*arch.resolve(values, shape_of(cache)), arch.own)
+        setup = Setup.of(arch, values, shape_of(cache))
         config, training, options = (
             setup.config,
             setup.training,

@@ -18,7 +18,7 @@ from tempbench.dictionaries.checks import check_local
 from tempbench.dictionaries.folder import CHECKPOINT, load, write_config
 from tempbench.files import intact, read_tensors, write_tensors
 from tempbench.progress import bar, log
-from tempbench.training.architectures import Own, Shape, architecture, fresh
+from tempbench.training.architectures import Architecture, Own, Shape, architecture, fresh
 from tempbench.training.loop import Observer, Point, fit, held_out_batch, held_out_scores
 from tempbench.training.trainer import TrainConfig, Trainer, samples
 
@@ -44,6 +44,10 @@ class Setup:
     config: DictionaryConfig
     training: TrainConfig
     own: Own | None = None
+
+    @staticmethod
+    def of(arch: Architecture, settings: Mapping[str, Any], shape: Shape) -> "Setup":
+        return Setup(*arch.resolve(settings, shape), arch.own)
 
     def start(self, cache: Cache, folder: Path | None = None) -> Dictionary:
         """The dictionary before its first step. `folder` gets what `untrained` needs."""
@@ -143,7 +147,7 @@ def train(
         first = given.get("layer", count // 2) - count // 2
         cache = as_cache(activations, range(first, first + count))
     shape = Shape.of(cache)
-    setup = Setup(*kind.resolve(settings, shape), kind.own)
+    setup = Setup.of(kind, settings, shape)
     cache, label = as_cache(cache, setup.config.layers), name or kind.name
     with tempfile.TemporaryDirectory() as scratch:
         about = {"cache": {"model": shape.model}}
