@@ -12,7 +12,7 @@ from tempbench.activations.sampler import Batch, Picks, Sampler
 from tempbench.devices import send
 
 RESIDENT_SHARE = 0.5
-"""Of the memory that a GPU has free beside the weights and moments. The step needs the rest."""
+"""The share of a GPU's free memory that activations may take. The step needs the rest."""
 
 
 def _room(device: torch.device) -> float:
@@ -21,8 +21,10 @@ def _room(device: torch.device) -> float:
 
 
 class Feed:
-    """A GPU gets all the activations if they fit. If not, a thread gathers the next step's
-    batch into pinned memory during this step. The batches are the same either way.
+    """Gives the trainer each step's batch.
+
+    A GPU gets all the activations if they fit. If not, a thread gathers the next step's batch
+    into pinned memory during this step. The batches are the same either way.
     """
 
     def __init__(self, sampler: Sampler, size: int, seed: int, device: torch.device) -> None:
@@ -32,15 +34,20 @@ class Feed:
         self._next: dict[int, Future[tuple[Batch, Generator]]] = {}
         if device.type == "cuda":
             needed = sampler.offsets[-1] * sampler.width * sampler.dtype.itemsize
-            self.keep_resident() if needed <= _room(device) else self.prefetch()
+            if needed <= _room(device):
+                self.keep_resident()
+            else:
+                self.prefetch()
 
     def keep_resident(self) -> None:
+        """Copy all the activations to the device."""
         s = self._sampler
         self._resident = torch.empty(s.offsets[-1], s.width, dtype=s.dtype, device=self._device)
         for shard, (a, b) in zip(s.shards, pairwise(s.offsets), strict=True):
             self._resident[a:b] = shard.take(torch.arange(b - a))
 
     def prefetch(self) -> None:
+        """Start the thread that gathers each batch one step early."""
         # Pinning would otherwise open a context on the first GPU, from every process.
         index = torch.cuda.current_device() if self._device.type == "cuda" else -1
         self._thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(index,))
@@ -54,7 +61,7 @@ class Feed:
         return Batch(self._sampler.gather(tokens, pin=self._device.type == "cuda"), lengths), rng
 
     def batch(self, step: int) -> tuple[Batch, Generator]:
-        """With the generator that drew it, for the rest of the step's randomness."""
+        """A step's batch, and the generator that drew it, for the step's other randomness."""
         if self._resident is not None:
             (tokens, lengths), rng = self._pick(step)
             x = self._resident[send(torch.from_numpy(tokens), self._device)]

@@ -17,7 +17,8 @@ class DeadLatents(nn.Module):
         super().__init__()
         self.threshold = threshold
         self.register_buffer("since_fired", torch.zeros(n_latents, dtype=torch.long))
-        self._at_risk, self._good_for = torch.empty(0, dtype=torch.long), 0
+        self._at_risk = torch.empty(0, dtype=torch.long)
+        self._good_for = 0
 
     def at_risk(self, tokens: int) -> Tensor:
         """Every latent that will be dead unless it fires in the step's `tokens` tokens.
@@ -33,9 +34,11 @@ class DeadLatents(nn.Module):
         return self._at_risk
 
     def observe(self, codes: Codes, tokens: int) -> None:
+        """Count a step's `tokens`, and reset the latents that are active in its codes."""
         self.since_fired.add_(tokens).masked_fill_(codes.fired(), 0)
 
     def mask(self) -> Tensor:
+        """(latents,): whether each latent is dead."""
         return self.since_fired >= self.threshold
 
 
@@ -59,7 +62,7 @@ def aux_loss(residual: Tensor, estimate: Tensor) -> Tensor:
 
 
 def geometric_median(points: Tensor) -> Tensor:
-    """Weiszfeld's iteration on each slot: (rows, slots, d) to (slots, d)."""
+    """Each slot's median (slots, d) of points (rows, slots, d), by Weiszfeld's iteration."""
     median = points.mean(0)
     for _ in range(100):
         weights = 1 / (points - median).norm(dim=-1, keepdim=True).clamp(min=1e-8)

@@ -227,6 +227,10 @@ class Dictionary(nn.Module, ABC):
     def after_step(self, step: int, draw: Callable[[int], Batch], generator: Generator) -> None:
         """Upkeep after the optimiser's update. `draw(n)` gives n fresh samples."""
 
+    def identifying_tensors(self) -> dict[str, Tensor]:
+        """The tensors by which `fingerprint` tells one dictionary from another."""
+        return self.state_dict()
+
     def _require(self, part: Literal["decoder", "reconstruction"]) -> None:
         if reason := self.lacks(part):
             raise InputError(reason)

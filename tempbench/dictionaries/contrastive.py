@@ -8,6 +8,7 @@ from tempbench.sparse import Codes, ops
 
 
 def unit_rows(codes: Codes) -> Codes:
+    """The codes with each row scaled to unit norm."""
     squares = codes.values.new_zeros(codes.n_rows).index_add(0, codes.rows, codes.values.square())
     norms = squares.clamp(min=1e-16).sqrt()
     return replace(codes, values=codes.values / norms.index_select(0, codes.rows))

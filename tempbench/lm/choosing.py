@@ -14,10 +14,11 @@ from tempbench.lm.model import LanguageModel
 
 
 class Chooser:
-    """Reads the prompt once, however many blanks and options follow it."""
+    """Scores continuations of one prompt, which it reads only once."""
 
     def __init__(self, lm: LanguageModel, prompt: Sequence[int]) -> None:
-        self._lm, self.length = lm, 0
+        self._lm = lm
+        self.length = 0
         self._cache: Any = None
         self._read(prompt)
 
@@ -34,9 +35,9 @@ class Chooser:
 
     @torch.no_grad()
     def log_likelihoods(self, options: Sequence[Sequence[int]]) -> Tensor:
-        """(options,): the log-probability that each comes next."""
-        device, cache = self._lm.device, deepcopy(self._cache)
-        ids = pad_sequence([torch.tensor(o) for o in options], True, -1).to(device)
+        """The log-probability (options,) that each sequence of token ids comes next."""
+        cache = deepcopy(self._cache)
+        ids = pad_sequence([torch.tensor(o) for o in options], True, -1).to(self._lm.device)
         cache.batch_repeat_interleave(len(options))
         later = forward(self._lm, ids.clamp(min=0), cache)[0][:, :-1]
         logits = torch.cat([self._next.expand(len(options), -1, -1), later], 1).float()
@@ -44,15 +45,17 @@ class Chooser:
         return chosen.where(ids >= 0, 0).sum(1)
 
     def fill(self, texts: Sequence[str], options: Sequence[Sequence[str]]) -> str:
-        """`texts[0]`, a choice from `options[0]`, `texts[1]`, and so on.
+        """Build the reply: `texts[0]`, a choice from `options[0]`, `texts[1]`, and so on.
 
         An option is scored with the text after it, or the end of the turn. Otherwise 100 could
         never beat 10, which it starts with.
         """
-        reply, eos = texts[0].rstrip(" "), self._lm.tokenizer.eos_token_id
+        reply = texts[0].rstrip(" ")
+        eos = self._lm.tokenizer.eos_token_id
         self._read(self._ids(reply))
         for i, own in enumerate(options):
-            space = " " * texts[i].endswith(" ")  # a tokenizer joins it to the word that follows
+            # A tokenizer joins a space to the word that follows it.
+            space = " " if texts[i].endswith(" ") else ""
             pieces = [space + option + texts[i + 1].rstrip(" ") for option in own]
             ending = [eos] if i == len(options) - 1 and not texts[-1] else []
             scores = self.log_likelihoods([self._ids(piece) + ending for piece in pieces])

@@ -3,7 +3,6 @@
 from typing import Literal
 
 import torch
-from scipy.sparse.linalg import lsqr
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -14,11 +13,14 @@ Mode = Literal["V0", "V1", "V2", "V4"]
 
 
 def slab_count(window: int, mode: Mode) -> int:
+    """How many vectors `feature_slabs` gives."""
     return window if mode in ("V1", "V2") else 1
 
 
 def pre_image(encoder: Tensor, feature: int) -> Tensor:
     """The shortest x that minimises ‖encoder · x − e_feature‖, for an encoder (latents, width)."""
+    from scipy.sparse.linalg import lsqr  # slow to import, and only V4 needs it
+
     target = torch.zeros(len(encoder))
     target[feature] = 1
     solution = lsqr(encoder.float().cpu().numpy(), target.numpy(), atol=1e-7, btol=1e-7)[0]
@@ -26,18 +28,21 @@ def pre_image(encoder: Tensor, feature: int) -> Tensor:
 
 
 def feature_slabs(dictionary: Dictionary, feature: int, mode: Mode = "V0") -> Tensor:
-    """(T or 1, d), each of norm 1/√T or 1. Of several layers, the centre one is taken."""
+    """The vectors that steer with a feature: (T, d) in modes V1 and V2, and otherwise (1, d).
+
+    Each has norm 1/√T, or 1 if it is alone. Of several layers, the centre one is taken.
+    """
     c = dictionary.config
     if mode == "V4":
         slots = pre_image(dictionary.encoder_rows(), feature)
     else:
         slots = dictionary.slabs()[feature].float().cpu()
-    slabs = slots.view(c.window, c.n_layers, c.d_in)[:, c.n_layers // 2]
+    slabs = slots.reshape(c.window, c.n_layers, c.d_in)[:, c.n_layers // 2]
     return _scaled(slabs if mode in ("V1", "V2") else slabs.mean(0, keepdim=True))
 
 
 def random_slabs(count: int, d: int, seed: int) -> Tensor:
-    """(count, d), with the norms of `feature_slabs`."""
+    """Random vectors (count, d) for the control, with the norms of `feature_slabs`."""
     return _scaled(torch.randn(count, d, generator=torch.Generator().manual_seed(seed)))
 
 

@@ -15,7 +15,7 @@ from tempbench.lm.tokens import render_chat, tokenize
 
 
 class Sampling(NamedTuple):
-    """Nothing is taken from the model's own generation settings but its end tokens."""
+    """How to choose tokens. Of the model's own generation settings, only end tokens are used."""
 
     max_tokens: int
     temperature: float = 1.0
@@ -37,8 +37,9 @@ class Steering(NamedTuple):
     """Instead, lay the slabs over the prompt's last T positions; later ones get the last slab."""
 
     def at(self, positions: Tensor, reading_prompt: bool) -> Tensor:
-        """(rows, n, d) for the positions (rows, n) of one forward pass."""
-        window, rows = self.slabs.shape[1], torch.arange(len(positions), device=positions.device)
+        """What to add (rows, n, d) at the positions (rows, n) of one forward pass."""
+        window = self.slabs.shape[1]
+        rows = torch.arange(len(positions), device=positions.device)
         if not self.trailing:
             active = self.prompt or not reading_prompt
             return self.slabs[rows[:, None], positions % window] * active
@@ -47,7 +48,7 @@ class Steering(NamedTuple):
 
 
 def chat_ids(tokenizer: Any, message: str) -> list[int]:
-    """A user's turn and the opening of the reply."""
+    """The token ids of a user's turn, followed by the opening of the reply."""
     text = render_chat(tokenizer, [{"role": "user", "content": message}], for_reply=True)
     return tokenize(tokenizer, text, templated=True).ids
 
@@ -61,7 +62,7 @@ def forward(lm: LanguageModel, ids: Tensor, cache: Any, **inputs: Any) -> tuple[
 
 
 def next_tokens(logits: Tensor, seen: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
-    """(rows,) from logits and `seen` (rows, vocabulary), and one uniform draw for each row."""
+    """Choose tokens (rows,) from logits and `seen` (rows, vocabulary) and uniform draws (rows,)."""
     if (penalty := sampling.repetition_penalty) != 1:
         logits = logits.where(~seen, torch.where(logits > 0, logits / penalty, logits * penalty))
     if sampling.temperature == 0:
@@ -111,7 +112,8 @@ def generate(
     A row's random draws depend on its seed alone. Its logits can differ in the last bits from
     one batch shape to another, so finished rows stay in the batch.
     """
-    model, device, limit = lm.model, lm.device, sampling.max_tokens
+    model, device = lm.model, lm.device
+    limit = sampling.max_tokens
     lm.check([steering.layer if steering else 0], max(map(len, prompts)) + limit)
     ends = model.generation_config.eos_token_id
     ends = [*(ends if isinstance(ends, list) else [ends]), lm.tokenizer.eos_token_id]
@@ -135,7 +137,8 @@ def generate(
     cache.reorder_cache(shared)
 
     seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids, True)
-    finished, new = torch.zeros(len(ids), dtype=torch.bool, device=device), []
+    finished = torch.zeros(len(ids), dtype=torch.bool, device=device)
+    new = []
     for step in range(limit):
         require(
             logits.amax(1).isfinite().all(),
@@ -148,7 +151,8 @@ def generate(
         if step == limit - 1 or finished.all():
             break
         seen.scatter_(1, tokens, True)
-        mask, positions = torch.cat([mask, torch.ones_like(tokens)], 1), positions[:, -1:] + 1
+        mask = torch.cat([mask, torch.ones_like(tokens)], 1)
+        positions = positions[:, -1:] + 1
         with _writing(lm, steering, positions, reading_prompt=False):
             inputs = {"attention_mask": mask, "position_ids": positions}
             logits = forward(lm, tokens, cache, **inputs)[0][:, -1]

@@ -1,35 +1,68 @@
 """A Hugging Face causal language model, with hooks on its residual stream."""
 
+import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from tempbench.devices import default_device, make_room
+from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
-from tempbench.lm.source import Source
+from tempbench.lm.directions import feature_slabs
+from tempbench.lm.positions import tracking_positions
+from tempbench.lm.source import Source, full_name, locate
+from tempbench.lm.tokens import pieces, tokenize
+from tempbench.sparse import Codes
+from tempbench.sparse.pooling import trailing
 
 SMALL_MODEL = 1e9
-"""Parameters. Small models can be far off in half precision: pythia-70m's logits are."""
+"""Below this many parameters, a model can be far off in half precision: pythia-70m's logits are."""
 
 
 class _Captured(Exception):
     """Ends a forward pass once the last wanted layer has run."""
 
 
-class LanguageModel:
-    """Layer L is the output of block L, counted from 0. The weights load when they are needed.
+class TokenCodes(NamedTuple):
+    """A text's tokens, without BOS, and a dictionary's code at each of them."""
 
+    tokens: list[str]
+    ids: list[int]
+    codes: Codes
+    """(tokens, latents): each window's code, at the window's last token."""
+
+
+class LanguageModel:
+    """A causal language model, named by an alias from `models.yaml`, a Hub id or a folder.
+
+    Layer L is the output of block L, counted from 0. The weights load when they are needed.
     `dtype="auto"` is float32, except that on a GPU a large model keeps its checkpoint's dtype.
+    Only an `unloadable` model gives up its memory when another loads or training starts; its
+    hooks would not survive that.
     """
 
-    def __init__(self, source: Source, adapter: Source | None = None, dtype: str = "auto") -> None:
-        self.source, self.adapter, self.device = source, adapter, default_device()
+    def __init__(
+        self,
+        name: str | Path | Source,
+        adapter: str | Path | Source | None = None,
+        dtype: str = "auto",
+        *,
+        unloadable: bool = False,
+    ) -> None:
+        self.source = source = name if isinstance(name, Source) else locate(str(name))
+        if isinstance(adapter, str | Path):
+            adapter = locate(str(adapter), adapter=True)
+        self.adapter = adapter
+        self.device = default_device()
         self.dtype = dtype
+        self._unloadable = unloadable
         config = self._load(transformers.AutoConfig)
         require(
             type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -39,6 +72,11 @@ class LanguageModel:
         self.d: int = text.hidden_size
         self.n_layers: int = text.num_hidden_layers
         self.max_positions: int | None = getattr(text, "max_position_embeddings", None)
+
+    @property
+    def name(self) -> str:
+        """The model's name with its adapter's, as a cache and `dictionary.model` record it."""
+        return f"{self.source.name} + {self.adapter.name}" if self.adapter else self.source.name
 
     def _load(self, kind: Any, **options: Any) -> Any:
         name, revision = self.source.name, self.source.hub_revision
@@ -59,7 +97,8 @@ class LanguageModel:
 
     @cached_property
     def model(self) -> Any:
-        make_room(lambda: [vars(self).pop(name, None) for name in ("model", "_blocks")])
+        """The Hugging Face model, frozen and in evaluation mode."""
+        make_room(self._unload if self._unloadable else None)
         wide = self.device.type == "cpu" or 12 * self.n_layers * self.d**2 < SMALL_MODEL
         dtype = "float32" if self.dtype == "auto" and wide else self.dtype
         model, report = self._load(
@@ -69,6 +108,10 @@ class LanguageModel:
         require(not missing, f"{self.source.name} lacks weights such as {missing[:3]}.")
         model = self._adapted(model, self.adapter) if self.adapter else model
         return model.to(self.device).eval().requires_grad_(False)
+
+    def _unload(self) -> None:
+        for name in ("model", "_blocks"):
+            vars(self).pop(name, None)
 
     def _adapted(self, model: Any, adapter: Source) -> Any:
         from peft import PeftModel
@@ -94,6 +137,7 @@ class LanguageModel:
         return next(blocks for blocks in lists if len(blocks) == self.n_layers)
 
     def check(self, layers: Sequence[int], context: int) -> None:
+        """Refuse a range of layers that the model lacks, or more positions than it reads."""
         name = self.source.name
         for layer in (layers[0], layers[-1]):
             require(
@@ -107,13 +151,18 @@ class LanguageModel:
         )
 
     @contextmanager
-    def editing(self, layer: int, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """Pass the layer's output (batch, positions, d) through `edit` in every forward pass."""
+    def editing(
+        self, layer: int, edit: Callable[[Tensor], Tensor], first: bool = True
+    ) -> Iterator[None]:
+        """Pass the layer's output (batch, positions, d) through `edit` in every forward pass.
+
+        It runs before the layer's other hooks or, if not `first`, after them.
+        """
 
         def hook(_block: nn.Module, _inputs: object, output: Any) -> Any:
             return (edit(output[0]), *output[1:]) if isinstance(output, tuple) else edit(output)
 
-        with self._blocks[layer].register_forward_hook(hook, prepend=True):
+        with self._blocks[layer].register_forward_hook(hook, prepend=first):
             yield
 
     @torch.no_grad()
@@ -135,7 +184,7 @@ class LanguageModel:
 
         with ExitStack() as hooks, suppress(_Captured):
             for layer in layers:
-                hooks.enter_context(self.editing(layer, partial(keep, layer)))
+                hooks.enter_context(self.editing(layer, partial(keep, layer), first=False))
             self.model(ids, attention_mask=torch.ones_like(ids), use_cache=False)
         return [found[layer] for layer in layers]
 
@@ -164,3 +213,80 @@ class LanguageModel:
         if logits.shape[1] != len(positions):  # some models ignore logits_to_keep
             logits = logits[:, positions]
         return [row.log_softmax(-1, dtype=torch.float32) for row in logits]
+
+    def _check_fits(self, dictionary: Dictionary) -> None:
+        c = dictionary.config
+        require(
+            c.d_in == self.d,
+            f"The dictionary reads activations of width {c.d_in}, but {self.name} has width "
+            f"{self.d}. Load the model that it was trained on.",
+        )
+        require(
+            c.layers[0] >= 0 and c.layers[-1] < self.n_layers,
+            f"The dictionary reads layers {list(c.layers)}, but {self.name} has layers 0 to "
+            f"{self.n_layers - 1}. Load the model that it was trained on.",
+        )
+        if dictionary.model and full_name(dictionary.model).lower() != self.name.lower():
+            message = f"The dictionary was trained on {dictionary.model}, not {self.name}."
+            warnings.warn(message, stacklevel=4)
+
+    @torch.no_grad()
+    def codes(self, dictionary: Dictionary, text: str) -> TokenCodes:
+        """Read a text, and give each token the code of the window that ends at it.
+
+        Rows before the first full window are empty. As in training, position 0 is in no window,
+        so with a tokenizer that has no BOS one more row is empty.
+        """
+        self._check_fits(dictionary)
+        require(
+            isinstance(text, str) and text.encode(errors="replace").decode() == text,
+            "Give one text, as a string that UTF-8 can encode.",
+        )
+        c, ids = dictionary.config, tokenize(self.tokenizer, text).ids
+        self.check(c.layers, len(ids))
+        first = 0 if self.tokenizer.bos_token_id is None else 1
+        count, shortest = len(ids) - first, c.window + 1 - first
+        if count >= shortest:
+            x = torch.cat(self.capture([ids], c.layers), -1)[0, 1:]
+            codes = trailing(dictionary.encode(x), shortest)
+        else:
+            warnings.warn(
+                f"The text has {count} tokens, and the dictionary's first window takes "
+                f"{shortest}, so every code is empty. Give a longer text.",
+                stacklevel=3,
+            )
+            codes = Codes.from_dense(torch.zeros(count, c.n_latents, device=dictionary.device))
+        return TokenCodes(pieces(self.tokenizer, ids)[first:], ids[first:], codes)
+
+    @contextmanager
+    def steered(
+        self,
+        dictionary: Dictionary,
+        *,
+        feature: int,
+        magnitude: float,
+        mode: Literal["V0", "V1", "V4"] = "V0",
+    ) -> Iterator[None]:
+        """Add a feature's direction to the dictionary's layer, at every position of every pass.
+
+        V0 adds the feature's mean slab and V4 its encoder's pre-image, at norm `magnitude` in
+        the layer's own units. V1 adds slab t mod T at position t, at norm `magnitude` / √T.
+        """
+        self._check_fits(dictionary)
+        c = dictionary.config
+        require(mode in ("V0", "V1", "V4"), f"mode must be V0, V1 or V4, not {mode}.")
+        require(
+            feature in range(c.n_latents),
+            f"The dictionary has features 0 to {c.n_latents - 1}, so there is no {feature}.",
+        )
+        require(math.isfinite(magnitude), f"magnitude must be a finite number, not {magnitude}.")
+        slabs = feature_slabs(dictionary, int(feature), mode)
+        require(slabs.any(), f"Feature {feature} has no direction in mode {mode}. Try another.")
+        writes = (magnitude * slabs).to(self.device)
+
+        def add(hidden: Tensor) -> Tensor:
+            turn = positions(hidden.shape[1]) % len(writes) if len(writes) > 1 else 0
+            return hidden + writes[turn].to(hidden)
+
+        with tracking_positions(self.model.get_decoder()) as positions, self.editing(c.layer, add):
+            yield

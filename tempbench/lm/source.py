@@ -8,12 +8,15 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError
 
 from tempbench.errors import InputError, require
+from tempbench.shipped import shipped
 
 _MODEL_FILES = {".bin", ".jinja", ".json", ".model", ".safetensors", ".txt"}
 
 
 @dataclass(frozen=True)
 class Source:
+    """A model or an adapter, at one exact version."""
+
     name: str
     """A Hub id, or the absolute path of a folder."""
     revision: str
@@ -28,6 +31,7 @@ class Source:
         return None if self.is_folder else self.revision
 
     def check_unchanged(self) -> None:
+        """Refuse a folder whose files are no longer those that were pinned."""
         require(
             not self.is_folder or _hash_folder(Path(self.name)) == self.revision,
             f"The model in {self.name} has moved or changed since its activations were cached. "
@@ -44,8 +48,16 @@ def _hash_folder(folder: Path) -> str:
     return digest.hexdigest()[:40]
 
 
+def full_name(name: str) -> str:
+    """The Hub id of an alias in `models.yaml`, the absolute path of a folder, or else the name."""
+    name = shipped("models").get(name.lower(), name)
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
 def locate(name: str, adapter: bool = False) -> Source:
-    """Pin a Hub id or a folder to its present contents, without fetching any weights."""
+    """Pin an alias, a Hub id or a folder to its present contents, without fetching weights."""
+    name = name if adapter else full_name(name)
     kind, marker = ("adapter", "adapter_config.json") if adapter else ("model", "config.json")
     folder = Path(name).expanduser()
     if folder.is_dir():

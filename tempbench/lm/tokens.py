@@ -1,9 +1,10 @@
 """From a text or a conversation to the token sequences that a model reads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
 
 from tempbench.errors import InputError, require
 
@@ -17,6 +18,7 @@ class Tokens(NamedTuple):
 
 
 def render_chat(tokenizer: Any, messages: Messages, for_reply: bool = False) -> str:
+    """A conversation as text, by the chat template. `for_reply` opens the assistant's turn."""
     require(
         tokenizer.chat_template,
         f"{tokenizer.name_or_path} has no chat template. Use a chat model, or plain text.",
@@ -47,6 +49,12 @@ def tokenize(tokenizer: Any, text: str, templated: bool = False) -> Tokens:
     if bos is None or ids[:1] == [bos]:
         return Tokens(ids, spans)
     return Tokens([bos, *ids], [(0, 0), *spans])
+
+
+def pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """Each token's text. A character that takes several tokens goes to the last of them."""
+    stream = DecodeStream(skip_special_tokens=False)
+    return [stream.step(tokenizer.backend_tokenizer, i) or "" for i in ids]
 
 
 def chunks(tokens: Tokens, context: int, has_bos: bool) -> Iterator[Tokens]:

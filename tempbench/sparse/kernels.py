@@ -46,13 +46,14 @@ class Parameter(NamedTuple):
 
 
 class Kernels:
-    """Sparse products are dense products here, which suits tensor cores."""
+    """The reference kernels. They compute sparse products densely, which suits tensor cores."""
 
     def operand(self, weight: Tensor) -> Tensor:
-        """The weight as products should read it."""
+        """The tensor that products read for this weight: itself, or a half-precision copy."""
         return weight
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
+        """The dense matrix product a · b."""
         return a @ b
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -153,4 +154,5 @@ def _quickest(device: str) -> Kernels:
 
 
 def kernels_for(tensor: Tensor) -> Kernels:
+    """The quickest kernels for this tensor's device and dtype, unless `using` chose others."""
     return _forced or (_quickest(tensor.device.type) if tensor.dtype == torch.float32 else PLAIN)

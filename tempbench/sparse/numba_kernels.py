@@ -26,7 +26,7 @@ TILE = 256
 LARGE_FLOATS = 1 << 22
 """Fresh arrays above this size cost page faults at every step."""
 LARGE_PRODUCT = 1 << 24
-"""Multiplications from which oneDNN repays its overhead."""
+"""From this many multiplications up, oneDNN is worth its overhead."""
 SMALL_WEIGHT = 1 << 16
 """A toy's weights stay in the cache in any order, so its entries need no sorting."""
 ONEDNN = (
@@ -34,7 +34,7 @@ ONEDNN = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkldnn.is_available()
 )
-"""MKL, which torch uses, is the quicker except on AMD processors with AVX-512."""
+"""Whether to use oneDNN, which beats torch's MKL only on AMD processors with AVX-512."""
 
 
 @compiled(parallel=False)
@@ -62,6 +62,7 @@ def _by_atom(rows: Array, indices: Array, values: Array, first: int, last: int) 
 def _combine(
     starts: Array, rows: Array, values: Array, weight: Array, left: int, out: Array
 ) -> None:
+    """Set `out` (rows, columns) to codes · weight[:, left:], for entries sorted by atom."""
     for t in prange(-(-out.shape[1] // TILE)):
         a, b = t * TILE, min((t + 1) * TILE, out.shape[1])
         sums = np.zeros((len(out), b - a), f32)
@@ -90,6 +91,10 @@ def _spread(
     left: int,
     dots: Array,
 ) -> None:
+    """Add codesᵀ · signal to grad[:, left:], for entries sorted by atom.
+
+    Unless it is empty, `dots` (tiles, entries) gets each entry's atom times its row of `signal`.
+    """
     for t in prange(len(dots)):
         a, b = t * TILE, min((t + 1) * TILE, signal.shape[1])
         packed = np.empty((len(signal), b - a), f32)
@@ -122,6 +127,7 @@ def _spread(
 
 @compiled(parallel=False)
 def _add_rows(targets: Array, sources: Array, values: Array, matrix: Array, out: Array) -> None:
+    """For each entry, add its value times row `source` of the matrix to row `target` of `out`."""
     for e in range(len(values)):
         value, target, source = values[e], np.uint64(targets[e]), np.uint64(sources[e])
         for c in range(out.shape[1] if value != 0 else 0):
@@ -130,6 +136,7 @@ def _add_rows(targets: Array, sources: Array, values: Array, matrix: Array, out:
 
 @compiled(parallel=False)
 def _dot_rows(rows: Array, indices: Array, values: Array, signal: Array, weight: Array) -> Array:
+    """(entries,): the product of each non-zero entry's atom with its row of `signal`."""
     dots = np.empty_like(values)
     for e in range(len(values)):
         row, atom, dot = np.uint64(rows[e]), np.uint64(indices[e]), f32(0)
@@ -141,6 +148,7 @@ def _dot_rows(rows: Array, indices: Array, values: Array, signal: Array, weight:
 
 @compiled(parallel=True)
 def _measure(weight: Array, grad: Array, project: bool, unscale: np.float32, out: Array) -> None:
+    """Write the result of `Kernels.measure` into `out` (2, rows)."""
     for j in prange(len(grad)):
         w, g = weight[j], grad[j]
         square, along = f32(0), f32(0)
@@ -162,6 +170,7 @@ def _update(
     factors: Array,
     normalise: bool,
 ) -> None:
+    """Do `Kernels.update` in one pass over the matrices, for finite gradients."""
     unscale, clip, rate, correction = factors[0], factors[1], factors[2], factors[3]
     for j in prange(len(grad)):
         w, g, m, v, parallel = weight[j], grad[j], mean[j], square[j], along[j]
@@ -195,6 +204,7 @@ def _crowded(codes: Codes, weight: Tensor) -> bool:
 
 
 def _sparse_toy(codes: Codes, weight: Tensor, block: Block) -> bool:
+    """Whether the codes are sparse and the whole weight is small enough to skip sorting."""
     sparse = 2 * codes.values.numel() <= codes.n_rows * codes.n_latents
     return sparse and weight.numel() <= SMALL_WEIGHT and block == Block()
 
@@ -216,11 +226,15 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class NumbaKernels(Kernels, threading.local):
+    """The compiled CPU kernels. Each Python thread has a scratch buffer of its own."""
+
     def __init__(self) -> None:
-        self._scratch, self._threads = torch.empty(0, dtype=torch.float32, device="cpu"), 0
+        self._scratch = torch.empty(0, dtype=torch.float32, device="cpu")
+        self._threads = 0
         self._follow_torch()
 
     def _follow_torch(self) -> None:
+        """Give numba as many threads as torch has."""
         if (threads := torch.get_num_threads()) != self._threads:
             numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
             # Starting numba's threads resets the OpenMP thread count that it shares with torch.

@@ -19,6 +19,7 @@ ROWS_AT_ONCE = 32
 
 
 def compiled(parallel: bool) -> Callable[[F], F]:
+    """The decorator that compiles a kernel with numba, and caches it on disk."""
     # Sums may be reordered, which vectorises them, but NaN and infinity keep their meaning.
     options = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "cache": True}
     return cast(Callable[[F], F], numba.njit(parallel=parallel, **options))

@@ -27,6 +27,7 @@ def measure_rows(
     WIDTH: tl.constexpr,
     PROJECT: tl.constexpr,
 ) -> None:
+    """Write one row's result of `Kernels.measure` into `out` (2, rows)."""
     row, factor = tl.program_id(0), tl.load(unscale)
     square, along = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for first in range(0, WIDTH, BLOCK):
@@ -53,6 +54,7 @@ def update_rows(
     NORMALISE: tl.constexpr,
     ROUND: tl.constexpr,
 ) -> None:
+    """Do `Kernels.update` on one row. With ROUND, also write the row to the copy `rounded`."""
     row = tl.program_id(0)
     unscale, clip, rate = tl.load(factors), tl.load(factors + 1), tl.load(factors + 2)
     correction, finite = tl.load(factors + 3), tl.load(factors + 4)
@@ -87,6 +89,8 @@ def update_rows(
 
 
 class TritonKernels(Kernels):
+    """The GPU kernels, which keep a half-precision copy of each weight under autocast."""
+
     def __init__(self) -> None:
         # Each weight's copy, and its version then. PyTorch's edits raise that; `update` does not.
         self._copies = WeakTensorKeyDictionary()

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tempbench.errors import require
-from tempbench.synthetic.hmm import HMM, Sample
+from tempbench.synthetic.hmm import HMM, Floats, Sample
 
-Floats = NDArray[np.float64]
 MAX_HMM_ENTRIES = 1 << 24
 
 
@@ -34,6 +33,11 @@ class Chains:
             require(0 <= value <= 1, f"{name} must be from 0 to 1, not {value}.")
 
     @property
+    def is_identity(self) -> bool:
+        """Whether each chain has exactly one feature, which has no other parent."""
+        return np.array_equal(self.coupling, np.eye(len(self.coupling)))
+
+    @property
     def _start(self) -> Floats:
         return np.array([1 - self.pi, self.pi])
 
@@ -46,6 +50,7 @@ class Chains:
         return np.where(states @ self.coupling.T.astype(np.float32) > 0, self.p_B, self.p_A)
 
     def sample(self, sequences: int, length: int, rng: np.random.Generator) -> Sample:
+        """Draw states (sequences, length, chains) and firings (sequences, length, features)."""
         states = np.empty((sequences, length, self.coupling.shape[1]), bool)
         for t in range(length):
             on = self._transition[states[:, t - 1].astype(int), 1] if t else self.pi
@@ -58,8 +63,9 @@ class Chains:
 
         The chains only stay independent given the firings if each has one feature to itself.
         """
-        one_each = np.array_equal(self.coupling, np.eye(len(self.coupling)))
-        require(one_each, "The posterior factorises only when the coupling is the identity.")
+        require(
+            self.is_identity, "The posterior factorises only when the coupling is the identity."
+        )
         rates = np.array([self.p_A, self.p_B])
         evidence = np.where(firings[..., None], rates, 1 - rates).swapaxes(0, 1)
         forward, backward = np.empty_like(evidence), np.ones_like(evidence)

@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from tempbench.errors import require
 
+Floats = NDArray[np.float64]
+
 
 class Sample(NamedTuple):
     states: NDArray[Any]
@@ -47,6 +49,7 @@ class HMM:
         require(len(np.unique(self.masks, axis=0)) == len(self.masks), "A mask is listed twice.")
 
     def sample(self, sequences: int, length: int, rng: np.random.Generator) -> Sample:
+        """Draw states (sequences, length) and firings (sequences, length, features)."""
         n = len(self.initial)
         edges = self.transitions.transpose(1, 0, 2).reshape(n, -1).cumsum(1)
         edges /= edges[:, -1:]
@@ -57,8 +60,49 @@ class HMM:
             symbols[:, t], state = np.divmod((rng.random((sequences, 1)) >= edges[state]).sum(1), n)
         return Sample(states, self.masks[symbols])
 
+    def posterior(self, firings: ArrayLike) -> Floats:
+        """Pr(state | the whole sequence), by forward-backward: (sequences, positions, states).
+
+        `firings` is (sequences, positions, features). As in `sample`, the state at a position is
+        the one from which its mask was fired.
+        """
+        symbols = self._symbols(np.asarray(firings, bool))
+        count, length = symbols.shape
+
+        def advance(beliefs: Floats, t: int, matrices: Floats) -> Floats:
+            moved = np.empty_like(beliefs)
+            for symbol in np.unique(symbols[:, t]):
+                rows = symbols[:, t] == symbol
+                moved[rows] = beliefs[rows] @ matrices[symbol]
+            require(moved.any(1).all(), "This process cannot fire one of these sequences.")
+            moved /= moved.sum(1, keepdims=True)
+            return moved
+
+        result = np.empty((count, length, len(self.initial)))
+        forward = np.tile(self.initial, (count, 1))
+        for t in range(length):
+            result[:, t] = forward
+            forward = advance(forward, t, self.transitions)
+        backward = np.ones_like(forward)
+        for t in reversed(range(length)):
+            backward = advance(backward, t, self.transitions.swapaxes(1, 2))
+            result[:, t] *= backward
+        result /= result.sum(2, keepdims=True)
+        return result
+
+    def _symbols(self, firings: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """(sequences, positions): the row of `masks` that each position fired."""
+        require(
+            firings.shape[2:] == self.masks.shape[1:],
+            f"Expected (sequences, positions, {self.masks.shape[1]}), not {firings.shape}.",
+        )
+        known = {mask.tobytes(): symbol for symbol, mask in enumerate(self.masks)}
+        found = [known.get(mask.tobytes(), -1) for mask in firings.reshape(-1, firings.shape[2])]
+        require(-1 not in found, "The firings hold a mask that this process does not list.")
+        return np.array(found, np.int64).reshape(firings.shape[:2])
+
     def log_probability(self, firings: ArrayLike) -> float:
-        """Of one sequence of masks (positions, features)."""
+        """The log-probability of one sequence of masks (positions, features)."""
         sequence = np.asarray(firings, bool)
         require(
             sequence.shape[1:] == self.masks.shape[1:],
@@ -74,4 +118,5 @@ class HMM:
         return total
 
     def probability(self, firings: ArrayLike) -> float:
+        """The probability of one sequence of masks (positions, features)."""
         return float(np.exp(self.log_probability(firings)))

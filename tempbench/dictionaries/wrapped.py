@@ -1,0 +1,240 @@
+"""Any encoder function, behind the interface that the suites use."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Generator, Tensor, nn
+
+from tempbench.activations.sampler import Batch
+from tempbench.dictionaries.base import Dictionary, DictionaryConfig, Loss, Output
+from tempbench.dictionaries.checks import check_local
+from tempbench.errors import InputError, require
+from tempbench.sparse import Codes
+
+Function = Callable[[Tensor], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrappedConfig(DictionaryConfig):
+    k_pos: int = 1
+    """A placeholder: a function does not say how many latents it keeps."""
+    reads_past: bool = False
+    """A code may depend on every earlier token of its sequence."""
+
+    @property
+    def budget(self) -> int:
+        return self.d_sae
+
+    @property
+    def sample_length(self) -> int | None:
+        return None if self.reads_past else self.window
+
+
+def _module_of(function: object) -> nn.Module | None:
+    """The module that a function is, or is a method of."""
+    while isinstance(function, partial):
+        function = function.func
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The user's objects. Held here, they are not registered, so `.to` cannot move them."""
+
+    encode: Function
+    decode: Function | None
+    decoder: Tensor | None
+
+    def tensors(self, function: Function | None) -> dict[str, Tensor]:
+        module = _module_of(function)
+        state = {} if module is None else module.state_dict()
+        return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+    def call(self, function: Function, x: Tensor) -> Any:
+        """Call a function on a copy of x, which is on the function's device and in its dtype."""
+        modules = [m for m in map(_module_of, (function, self.encode)) if m is not None]
+        weights = [*(p for module in modules for p in module.parameters()), self.decoder, x]
+        like = next(w for w in weights if w is not None and w.is_floating_point())
+        # As with a frozen dictionary, a graph is kept only for an input that needs one.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+            result = function(x.to(like.device, like.dtype, copy=True))
+        return torch.as_tensor(result) if isinstance(result, np.ndarray) else result
+
+
+def _described(result: object) -> str:
+    if isinstance(result, Tensor | Codes):
+        return f"shape {tuple(result.shape)}"
+    return f"a {type(result).__name__}"
+
+
+class Wrapped(Dictionary):
+    """The dictionary that `wrap` makes. Results are float32, on the device of their input."""
+
+    config: WrappedConfig
+
+    def __init__(self, config: WrappedConfig, parts: _Parts) -> None:
+        super().__init__()
+        self.config = config
+        self._parts = parts
+        self._verified = False
+
+    def lacks(self, part: Literal["decoder", "reconstruction"]) -> str | None:
+        if self._parts.decode is not None:
+            return None
+        if part == "reconstruction":
+            return (
+                "This wrapped function cannot reconstruct its input, which takes the decoder's "
+                "bias as well as its matrix. Pass decode= to tempbench.wrap."
+            )
+        if self._parts.decoder is None:
+            return "This wrapped function has no decoder. Pass decoder= to tempbench.wrap."
+        return None
+
+    def slabs(self) -> Tensor:
+        c, decoder = self.config, self._parts.decoder
+        if decoder is None:
+            return super().slabs()
+        return decoder.detach().cpu().float().reshape(c.d_sae, c.slots, c.d_in)
+
+    def identifying_tensors(self) -> dict[str, Tensor]:
+        parts = self._parts
+        tensors = {f"encode.{name}": t for name, t in parts.tensors(parts.encode).items()}
+        if _module_of(parts.decode) is not _module_of(parts.encode):
+            tensors |= {f"decode.{name}": t for name, t in parts.tensors(parts.decode).items()}
+        if parts.decoder is not None:
+            tensors["decoder"] = parts.decoder
+        return tensors
+
+    def encode_windows(self, windows: Tensor) -> Codes:
+        return self.encode_sequences(windows.reshape(len(windows), self.config.window, -1))
+
+    def decode_windows(self, codes: Codes) -> Tensor:
+        return self._decoded(codes.to_dense()[:, None])
+
+    def encode_sequences(self, x: Tensor) -> Codes:
+        self._verify(x)
+        return Codes.cat([self._encoded(chunk) for chunk in self._chunks(x)])
+
+    def reconstruct_sequences(self, x: Tensor) -> Output:
+        self._verify(x)
+        codes, values = [], []
+        # Each chunk is decoded at once, since an SAE may keep its input's norms for `decode`.
+        for chunk in self._chunks(x):
+            codes.append(self._encoded(chunk))
+            values.append(self._decoded(codes[-1].to_dense()))
+        return Output(Codes.cat(codes), torch.cat(values))
+
+    def loss(self, batch: Batch, generator: Generator) -> Loss:
+        raise InputError("A wrapped function cannot be trained. Write a Dictionary subclass.")
+
+    def _placed(self, x: Tensor) -> Tensor:
+        return x.float()
+
+    def _verify(self, x: Tensor) -> None:
+        """Run `check_local`, on each use until some input has made a latent fire."""
+        if self._verified or not len(x):
+            return
+        self._verified = True  # the check itself encodes
+        passed = False
+        try:
+            passed = check_local(self, x)
+        finally:
+            self._verified = passed
+
+    def _chunks(self, x: Tensor) -> Iterator[Tensor]:
+        """Pieces of x (sequences, positions, width) that hold its windows once each, in order."""
+        c, size = self.config, self._chunk_rows()
+        count = x.shape[1] - c.window + 1
+        for sequences in x.split(max(1, size // count)):
+            step = count if c.reads_past else size
+            for start in range(0, count, step):
+                yield sequences[:, start : start + step + c.window - 1]
+
+    def _encoded(self, x: Tensor) -> Codes:
+        """The function's checked codes (batch, windows, latents), for one chunk."""
+        c = self.config
+        shape = (len(x), x.shape[1] - c.window + 1, c.d_sae)
+        result = self._parts.call(self._parts.encode, x)
+        require(
+            isinstance(result, Tensor | Codes) and tuple(result.shape) == shape,
+            f"For activations {tuple(x.shape)}, encode gave {_described(result)}. With "
+            f"window={c.window} and d_sae={c.d_sae}, it must give one tensor (batch, positions − "
+            f"window + 1, latents) = {shape}. Correct those settings or the function.",
+        )
+        codes = (result if isinstance(result, Codes) else Codes.from_dense(result)).to(x.device)
+        values = codes.values.float()
+        require(values.isfinite().all(), "encode gave NaN or infinity. Check its weights.")
+        return Codes(codes.rows, codes.indices, values, shape)
+
+    def _decoded(self, dense: Tensor) -> Tensor:
+        """From dense codes (batch, windows, latents), a checked (batch · windows, slots, d_in)."""
+        c = self.config
+        self._require("reconstruction")
+        assert self._parts.decode is not None
+        shapes = [(*dense.shape[:2], c.slots, c.d_in)]
+        if c.slots == 1:
+            shapes.insert(0, (*dense.shape[:2], c.d_in))
+        result = self._parts.call(self._parts.decode, dense)
+        require(
+            isinstance(result, Tensor) and result.shape in shapes,
+            f"For codes {tuple(dense.shape)}, decode gave {_described(result)}. It must give one "
+            f"tensor of shape {shapes[0]}.",
+        )
+        x_hat: Tensor = result.to(dense).reshape(-1, c.slots, c.d_in)
+        require(x_hat.isfinite().all(), "decode gave NaN or infinity. Check its weights.")
+        return x_hat
+
+
+def wrap(
+    encode: Function,
+    *,
+    d_in: int,
+    d_sae: int,
+    layer: int,
+    window: int = 1,
+    n_layers: int = 1,
+    decoder: Tensor | None = None,
+    decode: Function | None = None,
+    reads_past: bool = False,
+    model: str | None = None,
+) -> Dictionary:
+    """Make a dictionary of a function, so that the suites can score it.
+
+    `encode` maps activations (batch, positions, n_layers · d_in) to codes (batch, positions −
+    window + 1, d_sae), dense or as Codes. A code may read only its own window or, with
+    `reads_past`, earlier tokens too; the first use checks that.
+
+    `decoder` is (d_sae, d_in) or (d_sae, slots, d_in), and gives the features' directions.
+    `decode` maps dense codes to the reconstruction, bias included, as (batch, windows, d_in) or
+    (batch, windows, slots, d_in); it gives the directions too. `model` names the language model.
+    """
+    require(callable(encode), "encode must be a function, such as sae.encode.")
+    require(
+        decode is None or callable(decode), "decode must be a function. Give a matrix as decoder=."
+    )
+    c = WrappedConfig(
+        d_in=d_in, d_sae=d_sae, layer=layer, window=window, n_layers=n_layers, reads_past=reads_past
+    )
+    if decoder is not None:
+        require(
+            not callable(decoder),
+            "decoder must be a matrix. Give a function or a module as decode=.",
+        )
+        decoder = torch.as_tensor(decoder)
+        shapes: list[tuple[int, ...]] = [(d_sae, c.slots, d_in)]
+        if c.slots == 1:
+            shapes.insert(0, (d_sae, d_in))
+        require(
+            decoder.shape in shapes,
+            f"The decoder has shape {tuple(decoder.shape)}, but must be {shapes[0]}, with the "
+            "latents first. For an nn.Linear, give weight.T.",
+        )
+        require(decoder.isfinite().all(), "The decoder holds NaN or infinity.")
+    dictionary = Wrapped(c, _Parts(encode, decode, decoder))
+    dictionary.model = model
+    return dictionary.eval()
