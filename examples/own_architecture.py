@@ -5,6 +5,7 @@ python examples/own_architecture.py [STEPS]
 
 import sys
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Generator, Tensor, nn
@@ -41,7 +42,7 @@ class Smoother(tempbench.Dictionary):
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 3000
 bench = tempbench.Bench()
 cache = bench.cache("denoising")
-sizes = {"k_pos": 10, "window": 3, "steps": steps, "lr": 3e-3, "warmup_steps": 100}
+sizes: dict[str, Any] = {"k_pos": 10, "window": 3, "steps": steps, "lr": 3e-3, "warmup_steps": 100}
 mine = bench.train(Smoother, name="smoother", cache=cache, **sizes)
 theirs = bench.train(["topk", "txc-base"], cache=cache, **sizes)
 print(bench.eval("denoising", [mine, theirs]))

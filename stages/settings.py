@@ -9,11 +9,12 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import PurePath
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
 from tempbench.errors import InputError, choose, require
+from tempbench.fields import field_types
 
 Settings = Mapping[str, Any]
 """Settings as a user gave them. A step turns them into configs at once."""
@@ -22,12 +23,7 @@ D = TypeVar("D")
 
 MAX_JOBS = 10_000
 
-_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
-
-
-def field_types(*configs: type) -> dict[str, Any]:
-    return {name: kind for config in configs for name, kind in _hints(config).items()}
 
 
 def parse(name: str, value: Any, kind: Any) -> Any:

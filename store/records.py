@@ -58,7 +58,8 @@ class Request(Generic[M]):
 
     def planned(self) -> Work[M]:
         """The work to come, from which later work can be planned before this is done."""
-        return Work(**vars(self) | {"name": self.name or self.default_name})
+        values: dict[str, Any] = vars(self) | {"name": self.name or self.default_name}
+        return Work(**values)
 
 
 @dataclass(frozen=True)

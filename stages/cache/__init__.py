@@ -13,8 +13,8 @@ from stages.jobs.graph import Job
 from stages.jobs.steps import Context, Step
 from stages.settings import Settings, grid, make, parse
 from tempbench.errors import InputError, require
+from tempbench.fields import field_types
 from tempbench.synthetic.benches import SyntheticBench
-from tempbench.training.architectures import setting_types
 
 Config = text.CacheConfig | SyntheticBench | TensorConfig | ProcessConfig
 
@@ -33,7 +33,7 @@ class CacheStep(Step):
             kind = BENCHES[rest.pop("model")]
         elif not isinstance(source, str | PurePath) and not _are_names(source):
             kind = ProcessConfig if hasattr(rest.pop("model"), "sample") else TensorConfig
-        self.configs = [make(kind, values) for values in grid(rest, setting_types(kind))]
+        self.configs = [make(kind, values) for values in grid(rest, field_types(kind))]
         require(len(self.configs) == 1 or not self.name, "--name fits one cache, not a sweep.")
 
     def preview(self, preview: Preview) -> None:

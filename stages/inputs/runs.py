@@ -48,7 +48,7 @@ def random_stand_in(config: DictionaryConfig) -> Setup:
 
 @dataclass(frozen=True)
 class Run:
-    """A run with the cache that it was trained on. Until both are done, only read their settings."""
+    """A run with its cache. While they are only planned, just their settings can be read."""
 
     store: Store
     work: Work[RunMetadata]

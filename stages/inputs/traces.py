@@ -96,4 +96,5 @@ def read_traces(
 
 def as_traces(cache: EvaluationCache) -> Traces:
     """What `read_traces` gave, as the library takes it. The model runs when it is first read."""
-    return Traces(cache.folder, *map(cache.column, ("ends", "labels", "group")), name=cache.label)
+    ends, labels, groups = map(cache.column, ("ends", "labels", "group"))
+    return Traces(cache.folder, ends, labels, groups, cache.label)

@@ -239,7 +239,7 @@ def evaluate(
 
 def controls(data: Data, layer: int = 0) -> Result:
     """The same probes on each text's mean activation."""
-    probed = []
+    probed: list[_Probed] = []
     for source in _datasets(data):
         probed += _probe(source, sparse_rows(x.mean(0) for x in source.frames([layer])))
     return Result(list(_scores(probed, "raw")))

@@ -157,7 +157,7 @@ class Suite(Generic[D, C]):
     needs: Literal["decoder", "reconstruction"] | None = None
     """What a dictionary must have besides its codes."""
     skip_reason: Callable[[int, Shape, C], str | None] = lambda window, shape, config: None
-    """Why a dictionary with this window, trained on such a cache, cannot be scored, with the fix."""
+    """Why a dictionary with this window and such a cache cannot be scored, with the fix."""
 
     @property
     def untrained(self) -> bool:

@@ -87,9 +87,6 @@ class Coupling(SyntheticBench):
         return draws.argsort(1).argsort(1) < self.n_parents
 
 
-Bench = SyntheticBench
-
-
 def read_truth(folder: Path, posterior: bool = False) -> Truth:
     """The ground truth in a synthetic cache's folder.
 

@@ -12,6 +12,7 @@ from tempbench.activations.cache import Cache
 from tempbench.dictionaries import FAMILIES, Dictionary, DictionaryConfig, build
 from tempbench.dictionaries.base import ImpossibleError
 from tempbench.errors import InputError, choose, require
+from tempbench.fields import field_types
 from tempbench.shipped import shipped
 from tempbench.training.trainer import TrainConfig
 
@@ -41,13 +42,6 @@ class Shape(NamedTuple):
         )
 
 
-@cache
-def setting_types(*configs: type) -> dict[str, Any]:
-    """The type of each field of some config classes."""
-    hints = {name: kind for config in configs for name, kind in get_type_hints(config).items()}
-    return {f.name: hints[f.name] for config in configs for f in fields(config)}
-
-
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -61,7 +55,7 @@ class Architecture:
 
     def settable(self) -> dict[str, Any]:
         """The type of each setting that it takes."""
-        types = setting_types(self.config, TrainConfig)
+        types = field_types(self.config, TrainConfig)
         return {name: kind for name, kind in types.items() if name not in ("d_in", *self.fixed)}
 
     def usual(self, shape: Shape) -> dict[str, Any]:
@@ -86,7 +80,7 @@ class Architecture:
                 self.check_fixed(name, value)
             elif get_origin(kind := choose(self.settable(), name, "setting")) is Literal:
                 choose(dict.fromkeys(get_args(kind)), value, name)
-        values, of_training = self.usual(shape) | dict(settings), setting_types(TrainConfig)
+        values, of_training = self.usual(shape) | dict(settings), field_types(TrainConfig)
         training = TrainConfig(**{k: v for k, v in values.items() if k in of_training})
         config = self.config(**{k: v for k, v in values.items() if k not in of_training})
         _check_fit(self.name, config, shape)

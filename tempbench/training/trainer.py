@@ -1,12 +1,10 @@
 """One training step, and the state that a checkpoint has to hold."""
 
 from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from tempbench.activations.cache import Cache
 from tempbench.activations.feed import Feed
 from tempbench.activations.sampler import Batch, Sampler
 from tempbench.devices import DTYPES, Precision, resolve_precision, seeded
-from tempbench.dictionaries import Dictionary, DictionaryConfig, build, is_custom
+from tempbench.dictionaries import Dictionary, DictionaryConfig, is_custom
 from tempbench.dictionaries.base import Loss
 from tempbench.errors import require, require_positive
 from tempbench.files import read_tensors, write_tensors
@@ -69,23 +67,6 @@ def samples(
         "or longer texts.",
     )
     return sampler
-
-
-def untrained(
-    dictionary: DictionaryConfig,
-    config: TrainConfig,
-    sampler: Sampler,
-    start: Dictionary | None = None,
-) -> Dictionary:
-    """The dictionary as it stands before the first step, on the CPU and in evaluation mode.
-
-    It is built from its config and the seed or, given `start`, is a copy of that.
-    """
-    module = build(dictionary, config.seed) if start is None else deepcopy(start).cpu()
-    batch = sampler.draw(config.batch_size, np.random.default_rng([config.seed, 0]))
-    with torch.no_grad(), seeded(config.seed, torch.device("cpu")):
-        module.initialise(batch)
-    return module.eval()
 
 
 class Trainer:
