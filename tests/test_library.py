@@ -26,7 +26,8 @@ from tempbench.sparse.pooling import overlap_mean, trailing, window_mean
 from tempbench.synthetic import HMM, read_truth, sample_process, write_truth
 from tempbench.synthetic.benches import Coupling, Denoising, write_bench
 from tempbench.training.loop import held_out_scores
-from tempbench.training.trainer import TrainConfig, Trainer, samples, untrained
+from tempbench.training.trainer import TrainConfig, Trainer, samples
+from tempbench.training.run import Setup
 
 D = 8
 
