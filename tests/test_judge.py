@@ -262,8 +262,8 @@ def test_a_rubric_of_ones_own_takes_any_fields(api, tmp_path, cli):
     path.write_text("prompt: 'Explain $examples'\nanswers:\n  idea:\n  tag: {choices: [A, NONE]}\n")
     api.rule = lambda prompt: "Idea: cats, mostly\nTAG: none"
     judges = Judges(Store(tmp_path / "s"), JudgeConfig(yes=True))
-    [verdict] = judges.grade(load_rubric(str(path)), [{"examples": "cat"}])
-    assert verdict.answers == {"idea": "cats, mostly", "tag": "NONE"}
+    [grade] = judges.grade(load_rubric(str(path)), [{"examples": "cat"}])
+    assert grade.answers == {"idea": "cats, mostly", "tag": "NONE"}
     assert api.prompts == ["Explain cat"]
     path.write_text("prompt: $generation\nanswers: {n: {low: 0, hihg: 3}}\n")
     assert "Did you mean high?" in cli.refused("judge", path)

@@ -9,7 +9,7 @@ from typing import Any
 import anthropic
 from anthropic.types import Message
 
-from stages.grading.record import Reply, Status
+from stages.grading.call_log import Reply, Status
 from stages.grading.rubric import Call, Rubric
 from tempbench.errors import InputError, require
 
@@ -25,7 +25,7 @@ _ENDINGS: dict[str | None, Status] = {
 
 
 class Claude:
-    """The SDK retries rate limits, overloads and lost connections, with backoff."""
+    """A client for one model. The SDK retries rate limits, overloads and lost connections, with backoff."""
 
     def __init__(self, model: str, retries: int) -> None:
         self._model, self._key = model, os.environ.get("ANTHROPIC_API_KEY", "").strip()
@@ -38,7 +38,7 @@ class Claude:
         self._client = anthropic.Anthropic(api_key=self._key, max_retries=retries)
 
     def _cause(self, error: object) -> str:
-        """A server may echo the key."""
+        """The error's message without the API key, which a server may echo."""
         return " ".join(str(error).replace(self._key, "[key]").split())[:300]
 
     def _refusal(self, error: anthropic.APIError) -> InputError:
@@ -92,7 +92,7 @@ class Claude:
         return reply._replace(seconds=time.monotonic() - start)
 
     def submit(self, rubric: Rubric, calls: Sequence[Call]) -> str:
-        """A new batch's id. There is no retry, which could make and bill a second batch."""
+        """Create a batch and return its id. A retry could bill a second one, so there is none."""
         requests: Any = [
             {"custom_id": call.prompt_hash, "params": self._request(rubric, call)} for call in calls
         ]

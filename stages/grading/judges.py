@@ -1,4 +1,4 @@
-"""Grading: which judge is asked, what it may cost, and that no answer is paid for twice."""
+"""Sends texts to a judge model, within the command's budget and never twice."""
 
 import shlex
 import time
@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from stages.grading.record import Record, Reply, Verdict, latest, spent_since
+from stages.grading.call_log import CallLog, Grade, Reply, latest, spent_since
 from stages.grading.rubric import Call, Fields, Rubric, label
-from stages.settings import make_key
+from stages.settings import Settings, field_types, make, make_key
 from store import Store
-from tempbench.errors import InputError, require, require_positive
+from tempbench.errors import InputError, choose, require, require_positive
 from tempbench.progress import bar, log
 from tempbench.shipped import shipped
 
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from stages.grading.claude import Claude
     from stages.grading.local import Local
 
+C = TypeVar("C")
 CHARACTERS_PER_TOKEN = 3
-"""On the low side, as mathematics is, so that estimates err upwards."""
+"""About right for mathematics and low for prose, so that estimates of cost err upwards."""
 BATCH_CALLS, BATCH_CHARACTERS = 10_000, 20_000_000
 """A batch may hold 256 MB, and JSON can take 12 bytes for a character."""
 ERRORS_IN_A_ROW = 25
@@ -51,17 +52,30 @@ class JudgeConfig:
         )
 
 
+def take_judge_config(settings: dict[str, Any]) -> JudgeConfig:
+    """Remove the judge's settings from a command's, and return them as a config."""
+    own = [name for name in settings if name in field_types(JudgeConfig)]
+    return make(JudgeConfig, {name: settings.pop(name) for name in own})
+
+
+def make_stage_config(config: type[C], settings: Settings) -> C:
+    """Parse the remaining settings. An unknown one may be a misspelling of one of the judge's."""
+    for name in settings:
+        choose(field_types(JudgeConfig, config), name, "setting")
+    return make(config, settings)
+
+
 class Pending(Exception):
     """Work must wait until `tempbench judge` has graded its rows."""
 
 
 class Need(NamedTuple):
-    """Calls to come, before their texts exist."""
+    """An upper bound on the calls of one rubric, for estimating cost before any text exists."""
 
     rubric: Rubric
     calls: int
     tokens: int
-    """In the fields of one call."""
+    """The most tokens that one call fills into the rubric's prompt."""
 
 
 def dollars(cost: float | None) -> str:
@@ -69,7 +83,7 @@ def dollars(cost: float | None) -> str:
 
 
 def _about(cost: float | None) -> str:
-    return "about " * (cost is not None) + dollars(cost)
+    return dollars(cost) if cost is None else f"about {dollars(cost)}"
 
 
 class Judges:
@@ -86,7 +100,10 @@ class Judges:
         first, _, rest = (config.judge or "").partition(":")
         self.later = first == "later"
         self._chosen = rest if self.later else config.judge
-        self.spent, self._began = 0.0, latest(store)
+        self._began = latest(store)
+        self.spent = 0.0
+        self.expected: list[Need] = []
+        """The most calls that the steps of a recipe will make."""
         self.waiting: dict[str, str] = {}
         """With `later`: the command that grades each rubric's pending rows."""
         self._clients: dict[str, Claude | Local] = {}
@@ -101,7 +118,7 @@ class Judges:
         return shlex.join(["tempbench", "judge", rubric.source, *option])
 
     def _judge(self, name: str) -> "Claude | Local":
-        """Imported here: the one needs torch and the other the SDK, and each takes seconds."""
+        """The judge's client. Its module is imported late, as torch and the SDK take seconds."""
         if name not in self._clients and name.startswith("hf:"):
             from stages.grading.local import Local
 
@@ -113,11 +130,12 @@ class Judges:
         return self._clients[name]
 
     def identity(self, rubric: Rubric, judge: str | None = None) -> str:
-        """What goes into a key: an API model's name, or a local model's contents."""
+        """Identify the judge in keys: an API model by name, a local one by its weights."""
         name = judge or self.name(rubric)
         return self._judge(name).identity if name.startswith("hf:") else name
 
     def check(self, rubric: Rubric, judge: str | None = None) -> None:
+        """Refuse a judge that cannot be used, at no cost."""
         name = judge or self.name(rubric)
         if not self.later and name not in self._checked:
             self._judge(name).check()
@@ -136,7 +154,7 @@ class Judges:
         return float(price[0] * tokens_in + price[1] * tokens_out) / (2e6 if batch else 1e6)
 
     def estimate(self, needs: Iterable[Need]) -> tuple[int, float | None]:
-        """Calls and dollars, if every text and reply is as long as it may be."""
+        """Return the calls and dollars, if every text and reply is as long as it may be."""
         calls, costs = 0, []
         for rubric, count, tokens in needs:
             tokens_in = count * (len(rubric.prompt) / CHARACTERS_PER_TOKEN + tokens)
@@ -155,16 +173,16 @@ class Judges:
         log.info("This can take up to %s judge calls, for %s.", f"{calls:,}", _about(cost))
         if self.config.max_cost is not None and self.spent + (cost or 0) > self.config.max_cost:
             log.warning("It will stop, losing nothing, at the round that would pass --max-cost.")
-        self._agree(judges := {self.name(need.rubric) for need in needs}, cost)
+        self._confirm(judges := {self.name(need.rubric) for need in needs}, cost)
         self._agreed |= judges
 
-    def _agree(self, judges: set[str], cost: float | None) -> None:
-        """A yes to a whole bill covers the command. A yes to one round covers that round."""
+    def _confirm(self, judges: set[str], cost: float | None) -> None:
+        """Ask before spending, unless the user has agreed to these judges for the whole command."""
         if cost != 0 and not self.config.yes and not judges <= self._agreed:
             refusal = "No more was spent." if self.spent else "Nothing was spent."
             require(self._ask("Go on?"), f"{refusal} Add --yes to go on without asking.")
 
-    def _afford(self, cost: float) -> None:
+    def _check_budget(self, cost: float) -> None:
         limit = self.config.max_cost
         if limit is not None and self.spent + cost > limit:
             raise InputError(
@@ -172,7 +190,7 @@ class Judges:
                 f"calls would add about {dollars(cost)}. Raise it; what is graded is kept."
             )
 
-    def _most(self, rubric: Rubric, judge: str, calls: Sequence[Call]) -> float | None:
+    def _highest_cost(self, rubric: Rubric, judge: str, calls: Sequence[Call]) -> float | None:
         tokens = sum(len(call.prompt) for call in calls) / CHARACTERS_PER_TOKEN
         return self._cost(judge, tokens, len(calls) * rubric.max_tokens, self.config.batch)
 
@@ -182,74 +200,72 @@ class Judges:
         items: Sequence[Fields],
         for_study: bool = False,
         judge: str | None = None,
-    ) -> list[Verdict]:
-        """A verdict for each item. Calls that failed under an earlier command are tried again."""
-        name, identity = judge or self.name(rubric), self.identity(rubric, judge)
-        record, asked = Record(self.store, rubric, name, identity), [*map(rubric.call, items)]
+    ) -> list[Grade]:
+        """Return a grade for each item. Calls that failed in an earlier command are retried."""
+        name = judge or self.name(rubric)
+        call_log = CallLog(self.store, rubric, name, self.identity(rubric, judge))
+        asked = [rubric.call(item) for item in items]
         calls = {call.prompt_hash: call for call in asked}
-        known = record.verdicts(calls)
+        known = call_log.grades(calls)
+        new = self._unsent(calls, known)
         if for_study:
-            record.add_items(calls.values(), for_study)
+            call_log.add_items(calls.values(), for_study)
         if self.later:
             if count := sum(h not in known or known[h].status == "submitted" for h in calls):
                 self.waiting[rubric.name] = self.command(rubric)
                 raise Pending(f"{count:,} rows wait for `{self.waiting[rubric.name]}`.")
-        elif self._unsent(calls, known) or any(v.status == "submitted" for v in known.values()):
-            self._obtain(rubric, name, record, calls, known)
-            known = record.verdicts(calls)
-            _remark(rubric, name, [known[h] for h in calls])
+        elif new or any(grade.status == "submitted" for grade in known.values()):
+            self._complete(rubric, name, call_log, calls, new)
+            known = call_log.grades(calls)
+            _warn_of_doubts(rubric, name, [known[h] for h in calls])
         return [known[call.prompt_hash] for call in asked]
 
-    def _unsent(self, calls: dict[str, Call], known: dict[str, Verdict]) -> list[Call]:
+    def _unsent(self, calls: dict[str, Call], known: dict[str, Grade]) -> list[Call]:
         sent = {
             prompt_hash
-            for prompt_hash, verdict in known.items()
-            if verdict.status in ("ok", "submitted") or verdict.created_at > self._began
+            for prompt_hash, grade in known.items()
+            if grade.status in ("ok", "submitted") or grade.created_at > self._began
         }
         return [call for prompt_hash, call in calls.items() if prompt_hash not in sent]
 
-    def _obtain(
-        self,
-        rubric: Rubric,
-        name: str,
-        record: Record,
-        calls: dict[str, Call],
-        known: dict[str, Verdict],
+    def _complete(
+        self, rubric: Rubric, name: str, call_log: CallLog, calls: dict[str, Call], new: list[Call]
     ) -> None:
+        """Make the `new` calls, and wait for those that are in a batch."""
         self.check(rubric, name)
-        if new := self._unsent(calls, known):
-            cost, count = self._most(rubric, name, new), f"{len(new):,}"
+        if new:
+            cost, count = self._highest_cost(rubric, name, new), f"{len(new):,}"
             log.info("%s: %s calls to %s, for %s.", rubric.name, count, name, _about(cost))
-            self._afford(cost or 0)
-            self._agree({name}, cost)
-        record.add_items(calls.values(), for_study=False)
+            self._check_budget(cost or 0)
+            self._confirm({name}, cost)
+        call_log.add_items(calls.values(), for_study=False)
         lock = make_key("judge", self.identity(rubric, name), rubric.contents)
         with self.store.lock(lock):
             # Another process may have held the lock, and paid.
             self.spent = spent_since(self.store, self._began)
-            if new := self._unsent(calls, record.verdicts(calls)):
-                self._afford(self._most(rubric, name, new) or 0)
+            if new := self._unsent(calls, call_log.grades(calls)):
+                self._check_budget(self._highest_cost(rubric, name, new) or 0)
                 batch = self.config.batch and not name.startswith("hf:")
-                (self._submit if batch else self._send)(rubric, name, record, new)
-            self._collect(name, record, calls)
+                (self._submit if batch else self._send)(rubric, name, call_log, new)
+            self._collect(name, call_log, calls)
 
-    def _keep(self, name: str, record: Record, replies: Sequence[tuple[Call, Reply]]) -> None:
+    def _record(self, name: str, call_log: CallLog, replies: Sequence[tuple[Call, Reply]]) -> None:
         costs = [
             self._cost(name, r.input_tokens or 0, r.output_tokens or 0, bool(r.batch_id))
             for _, r in replies
         ]
-        record.add([(*pair, cost) for pair, cost in zip(replies, costs, strict=True)])
+        call_log.add([(*pair, cost) for pair, cost in zip(replies, costs, strict=True)])
         self.spent += sum(filter(None, costs))
 
-    def _send(self, rubric: Rubric, name: str, record: Record, calls: list[Call]) -> None:
-        """A call leaves only when an earlier one is recorded: a kill loses just those out."""
+    def _send(self, rubric: Rubric, name: str, call_log: CallLog, calls: list[Call]) -> None:
+        """Make the calls and record each reply at once, so a kill loses only those in flight."""
         judge, queue, errors = self._judge(name), calls[::-1], 0
         width = 1 if name.startswith("hf:") else self.config.concurrency
         out: dict[Future[Reply], Call] = {}
 
         def keep(futures: Iterable[Future[Reply]]) -> list[Reply]:
             replies = {f: (out[f], f.result()) for f in futures if not f.exception()}
-            self._keep(name, record, list(replies.values()))
+            self._record(name, call_log, list(replies.values()))
             for future in replies:
                 del out[future]
             return [reply for _, reply in replies.values()]
@@ -259,7 +275,9 @@ class Judges:
             try:
                 while queue or out:
                     while queue and len(out) < width:
-                        self._afford(self._most(rubric, name, [*out.values(), queue[-1]]) or 0)
+                        self._check_budget(
+                            self._highest_cost(rubric, name, [*out.values(), queue[-1]]) or 0
+                        )
                         out[pool.submit(judge.ask, rubric, queue[-1])] = queue[-1]
                         queue.pop()
                     done = wait(out, return_when=FIRST_COMPLETED).done
@@ -268,18 +286,18 @@ class Judges:
                         require(
                             errors < ERRORS_IN_A_ROW,
                             f"{errors} calls to {name} failed in a row, the last with: "
-                            f"{reply.text} Repeat the command when that is mended.",
+                            f"{reply.text} Repeat the command when that is fixed.",
                         )
                     progress.update(len([future.result() for future in done]))
             finally:
                 keep(list(out))
 
-    def _submit(self, rubric: Rubric, name: str, record: Record, calls: list[Call]) -> None:
+    def _submit(self, rubric: Rubric, name: str, call_log: CallLog, calls: list[Call]) -> None:
         longest = max((len(call.prompt) for call in calls), default=1)
         size = max(1, min(BATCH_CALLS, BATCH_CHARACTERS // longest))
         for part in (calls[start : start + size] for start in range(0, len(calls), size)):
             reply = Reply("submitted", batch_id=self._claude(name).submit(rubric, part))
-            record.add([(call, reply, None) for call in part])
+            call_log.add([(call, reply, None) for call in part])
 
     def _claude(self, name: str) -> "Claude":
         from stages.grading.claude import Claude
@@ -288,26 +306,27 @@ class Judges:
         assert isinstance(judge, Claude)
         return judge
 
-    def _collect(self, name: str, record: Record, calls: dict[str, Call]) -> None:
+    def _collect(self, name: str, call_log: CallLog, calls: dict[str, Call]) -> None:
         """Wait for the batches that hold these calls, whichever command submitted them."""
         batches: dict[str, list[Call]] = {}
-        for prompt_hash, verdict in record.verdicts(calls).items():
-            if verdict.status == "submitted" and verdict.batch_id:
-                batches.setdefault(verdict.batch_id, []).append(calls[prompt_hash])
+        for prompt_hash, grade in call_log.grades(calls).items():
+            if grade.status == "submitted" and grade.batch_id:
+                batches.setdefault(grade.batch_id, []).append(calls[prompt_hash])
         lost = Reply("error", "The batch has no result for this call.")
         for batch_id, own in batches.items():
             log.info("Waiting for the batch %s. After Ctrl-C, the command picks it up.", batch_id)
             while (results := self._claude(name).results(batch_id)) is None:
                 time.sleep(self.config.poll_seconds)
             replies = [results.get(c.prompt_hash, lost)._replace(batch_id=batch_id) for c in own]
-            self._keep(name, record, list(zip(own, replies, strict=True)))
+            self._record(name, call_log, list(zip(own, replies, strict=True)))
 
 
-def _remark(rubric: Rubric, judge: str, verdicts: Sequence[Verdict]) -> None:
-    if failed := Counter(v.status for v in verdicts if v.status != "ok"):
+def _warn_of_doubts(rubric: Rubric, judge: str, grades: Sequence[Grade]) -> None:
+    """Warn if calls have failed, or if the judge has given every text the same label."""
+    if failed := Counter(v.status for v in grades if v.status != "ok"):
         causes = ", ".join(f"{count:,} {status}" for status, count in failed.items())
         log.warning("%s: no label for %s. Repeat the command to retry them.", rubric.name, causes)
-    answers = [v.answers for v in verdicts if v.answers]
+    answers = [v.answers for v in grades if v.answers]
     labels = [x for a in answers for x in (a["sentences"] if rubric.per_sentence else [label(a)])]
     if len(labels) > 1 and len(set(labels)) == 1 and labels[0] is not None:
         log.warning(

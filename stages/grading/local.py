@@ -3,7 +3,7 @@
 import re
 import time
 
-from stages.grading.record import Reply
+from stages.grading.call_log import Reply
 from stages.grading.rubric import Call, Rubric
 from stages.inputs.models import model_identity, named_model
 from stages.settings import make_key

@@ -79,11 +79,11 @@ class Rubric:
     source: str
     """The name or path that it was loaded by."""
     prompt: str
-    """Holds each field as $name."""
+    """A template that holds each field as $name."""
     judge: str = "claude-sonnet-4-6"
     max_tokens: int = 200
     limits: dict[str, int] | None = None
-    """The characters of a field that the judge sees."""
+    """For each field, the most characters that the judge sees."""
     answers: dict[str, Answer] | None = None
     """The first is the call's `label`."""
     reply: str | None = None
@@ -115,14 +115,19 @@ class Rubric:
         return Template(self.prompt).get_identifiers()
 
     @property
+    def numbers(self) -> list[str]:
+        """The names of the answers that are numbers."""
+        return [name for name, answer in (self.answers or {}).items() if answer.low is not None]
+
+    @property
     def form(self) -> str:
         return self.reply or "\n".join(f"{name}: ${name}" for name in self.answers or ())
 
     @cached_property
     def contents(self) -> str:
-        """Identifies all that decides a label, but for the judge.
+        """A hash of all that decides a label, apart from the judge.
 
-        An answer stands when `max_tokens` is raised for those that were cut short.
+        It leaves out `max_tokens`, so raising that keeps the answers that were not cut short.
         """
         answers = [(n, a.low, a.high, a.choices) for n, a in (self.answers or {}).items()]
         return make_key(self.prompt, self.limits, answers, self.reply, self.per_sentence)
@@ -141,7 +146,7 @@ class Rubric:
         return Call(make_key(self.contents, prompt), prompt, dict(fields), len(spans))
 
     def read(self, call: Call, reply: str) -> Answers | None:
-        """None unless the reply gives every answer, once and in range."""
+        """Parse a reply. Return None unless it gives every answer, once and in range."""
         if self.answers:
             alone = len(self.answers) == 1
             found = {name: a.read(name, reply, alone) for name, a in self.answers.items()}
@@ -158,7 +163,7 @@ def label(answers: Answers | None) -> float | None:
 
 
 def load_rubric(name: str) -> Rubric:
-    """A shipped rubric, or a YAML file."""
+    """Load a shipped rubric by its name, or a YAML file by its path."""
     shipped = {Path(file.name).stem: Path(str(file)) for file in (FOLDER / "rubrics").iterdir()}
     path = shipped.get(name, Path(name).expanduser())
     require(path.is_file(), f"There is no rubric or file {name}. {nearest(name, shipped)}")

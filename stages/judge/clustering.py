@@ -2,11 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from stages.eval.suite import Score, outcome
+from stages import descriptions
+from stages.inputs.evaluations import outcome
 from stages.jobs.graph import Job
 from stages.settings import Settings, as_text, make_key, make_name
 from store import Outcome, Request, Running, Work
+from store.metadata import EvaluationMetadata, ExplanationMetadata
+from tempbench.evals.features import DESCRIPTION
+from tempbench.evals.suite import Result, Score
 from tempbench.lm.source import locate
 from tempbench.metrics import clusters as metrics
 from tempbench.progress import log
@@ -15,67 +21,73 @@ VERSION = 1
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def _outcome(explained: Mapping[int, str], asked: int) -> Outcome:
-    texts, rows = list(explained.values()), []
-    scores = {
-        "explained": len(texts),
-        "unexplained": asked - len(texts),
-        "temporal_fraction": metrics.temporal_fraction(texts),
-        "silhouette": math.nan,
-        "cohesion": math.nan,
-    }
+class _Placed(NamedTuple):
+    feature: int
+    x: float
+    y: float
+    cluster: int | None
+    label: str | None
+
+
+@dataclass
+class _Clustered(Result):
+    cluster_rows: list[_Placed] = field(default_factory=list)
+
+
+def _score(explained: Mapping[int, str], asked: int) -> Result:
+    texts = list(explained.values())
+    scores = [
+        Score("explained", len(texts)),
+        Score("unexplained", asked - len(texts)),
+        Score("temporal_fraction", metrics.temporal_fraction(texts)),
+    ]
     if len(texts) < metrics.FEWEST:
         log.info("%d explanations are too few to cluster; it takes %d.", len(texts), metrics.FEWEST)
-        return outcome(Score(*pair) for pair in scores.items())
+        return Result([*scores, Score("silhouette", math.nan), Score("cohesion", math.nan)])
     log.info("Clustering %d explanations. UMAP takes a minute or two to compile.", len(texts))
     embeddings = metrics.embed(texts, source := locate(EMBEDDER))
     clusters = metrics.cluster(points := metrics.project(embeddings))
     labels = metrics.lexical_labels(texts, clusters)
-    scores |= {
-        "silhouette": metrics.silhouette(points, clusters),
-        "cohesion": metrics.cohesion(embeddings, clusters),
-        "clusters": len(labels),
-        "noise_fraction": (clusters == metrics.NOISE).mean(),
-    }
-    rows = [
-        {
-            "feature": j,
-            "x": x,
-            "y": y,
-            "cluster": c if c in labels else None,
-            "label": labels.get(c),
-        }
-        for j, (x, y), c in zip(explained, points.tolist(), clusters.tolist(), strict=True)
+    scores += [
+        Score("silhouette", metrics.silhouette(points, clusters)),
+        Score("cohesion", metrics.cohesion(embeddings, clusters)),
+        Score("clusters", len(labels)),
+        Score("noise_fraction", (clusters == metrics.NOISE).mean()),
     ]
-    listed = (Score(*pair) for pair in scores.items())
-    return outcome(listed, {"cluster_rows": rows}, embedder=[source.name, source.revision])
+    rows = [
+        _Placed(feature, x, y, c if c in labels else None, labels.get(c))
+        for feature, (x, y), c in zip(explained, points.tolist(), clusters.tolist(), strict=True)
+    ]
+    details = {"embedder": [source.name, source.revision]}
+    return _Clustered(scores, details=details, cluster_rows=rows)
 
 
-def scoring(
-    survey: Work, explaining: Work, explained: Mapping[int, str], settings: Settings
-) -> Job:
-    """More explanations from the same judge and settings supersede fewer."""
-    about, made = survey.facts, explaining.facts
-    protocol = make_key("clusters", VERSION, about["protocol"], made["method"], settings)
-    key = make_key("eval", protocol, explaining.key)
-    facts = {name: about[name] for name in ("suite", "run", "cache", "layer", "data", "model")}
-    request = Request(
-        key=key,
-        kind="evaluation",
-        default_name=make_name(key, "clusters", survey.default_name),
-        has_folder=False,
-        config=settings,
-        facts=facts
-        | {
-            "judge": made["judge"],
-            "settings": f"{about['settings']} {as_text(settings)}".strip(),
-            "protocol": protocol,
-            "question": make_key("clusters", about["question"], made["judge"], settings),
-        },
-        inputs=[explaining.key, about["run"]],
+def clustering_job(
+    source: Work[EvaluationMetadata],
+    explanation: Work[ExplanationMetadata],
+    explained: Mapping[int, str],
+    settings: Settings,
+) -> Job[EvaluationMetadata]:
+    """The job that scores the explanations of the features in the evaluation `source`.
+
+    It supersedes any earlier one with the same judge and settings.
+    """
+    features, made = source.metadata, explanation.metadata
+    protocol = make_key("clusters", VERSION, features.protocol, made.method, settings)
+    key = make_key("eval", protocol, explanation.key)
+    metadata = replace(
+        features,
+        judge=made.judge,
+        settings=f"{features.settings} {as_text(settings)}".strip(),
+        protocol=protocol,
+        question=make_key("clusters", features.question, made.judge, settings),
+        details={},
     )
 
-    def action(running: Running) -> Outcome:
-        return _outcome(explained, made["asked"])
+    def score(running: Running) -> Outcome:
+        descriptions.record(running.store, DESCRIPTION)
+        return outcome(metadata, _score(explained, made.asked))
 
-    return Job(request, action)
+    name = make_name(key, "clusters", source.default_name)
+    request = Request(key, name, metadata, config=settings, inputs=[explanation.key, made.run])
+    return Job(request, score)

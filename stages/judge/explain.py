@@ -1,22 +1,20 @@
 """`judge explain`: a sentence and a safety tag for each feature, and the labels of Table 1."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from stages.grading.judges import Judges, Need, Pending
+from stages.grading.judges import Judges, Pending
 from stages.grading.rubric import load_rubric
-from stages.jobs.graph import Job, Results, perform, perform_all
-from stages.judge.clustering import scoring
-from stages.report.export import table_of
-from stages.report.feature_figures import TABLE_1
-from stages.report.leaderboards import leaderboards
-from stages.settings import Settings, changed, make, make_key, make_name
+from stages.jobs.graph import Job, perform, run_jobs
+from stages.jobs.steps import Context
+from stages.settings import changed, make_key, make_name
 from stages.table import Table
 from store import Outcome, Request, Store, Work
+from store.metadata import EvaluationMetadata, ExplanationMetadata, RunMetadata
 from tempbench.errors import require, require_positive
 
 Row = dict[str, Any]
@@ -60,18 +58,13 @@ class ExplainConfig:
         require_positive(self, "limit")
 
 
-def explains(settings: Settings) -> bool:
-    """With `data`, the rubric grades a file like any other."""
-    return settings.get("rubric") == "explain" and "data" not in settings
-
-
 def _line(text: str) -> str:
-    """A text must not pass for one of our marks, or for another example."""
+    """Put a text on one line without [FOCUS] marks, so that it cannot pass for another example."""
     return re.sub(r"(?i)\[(/?FOCUS)\]", r"(\1)", "\\n".join(f"{text}.".splitlines())[:-1])
 
 
 def _windows(rows: list[Row]) -> Iterator[str]:
-    """Too long an example loses its outermost context, and never its marks."""
+    """Format top windows as examples. A long one loses its outermost context, never its marks."""
     for number, row in enumerate(rows, 1):
         focus = _line(row["focus"])[:EXAMPLE_CHARACTERS]
         room = (EXAMPLE_CHARACTERS - len(focus)) // 2
@@ -85,9 +78,9 @@ def _contexts(rows: list[Row]) -> Iterator[str]:
 
 
 def read_reply(reply: str) -> tuple[str, str | None]:
-    """The explanation and its tag. As in G.2, a reply out of form counts by its opening.
+    """Return the explanation and its safety tag, or None for a tag that is missing or unclear.
 
-    A tag that is missing or in doubt is no value, never NONE.
+    As in G.2, the opening of a reply that is not in the requested form is its explanation.
     """
     body, *tails = re.split(r"(?i)[*\[]+SAFETY[*\]]*:|^SAFETY:", reply, flags=re.MULTILINE)
     tags = {tag for tail in tails for tag in SAFETY if re.search(rf"(?i)\b{tag}\b", tail)}
@@ -108,78 +101,78 @@ _KINDS = {
 }
 
 
-def _examples(store: Store, source: Work, limit: int | None) -> dict[int, str]:
-    kind = _KINDS[source.facts["suite"]]
+def _examples(store: Store, source: Work[EvaluationMetadata], limit: int | None) -> dict[int, str]:
+    kind = _KINDS[source.metadata.suite]
     groups = groupby(store.select(kind.sql, source.key, limit), key=lambda row: row["feature"])
     return {feature: "\n".join(kind.lines(list(rows))) for feature, rows in groups}
 
 
-def _record(judges: Judges, source: Work, examples: dict[int, str]) -> tuple[Work, dict[int, str]]:
-    """Ask the judge, and keep what it says before anything is made of it."""
-    rubric = load_rubric(_KINDS[source.facts["suite"]].rubric)
-    verdicts = judges.grade(rubric, [{"examples": text} for text in examples.values()])
-    replies = {j: v.answers for j, v in zip(examples, verdicts, strict=True) if v.answers}
+def _ask(
+    judges: Judges, source: Work[EvaluationMetadata], examples: dict[int, str]
+) -> tuple[Work[ExplanationMetadata], dict[int, str]]:
+    """Have the judge explain each feature, and record the explanations."""
+    rubric = load_rubric(_KINDS[source.metadata.suite].rubric)
+    grades = judges.grade(rubric, [{"examples": text} for text in examples.values()])
+    replies = {j: g.answers for j, g in zip(examples, grades, strict=True) if g.answers}
     read = ((j, *read_reply(*answers.values())) for j, answers in replies.items())
     rows: list[Row]
     rows = [{"feature": j, "explanation": text, "safety": tag} for j, text, tag in read if text]
     method = make_key(VERSION, rubric.contents, judges.identity(rubric))
     key = make_key("explain", method, source.key, list(examples), rows)
-    about = {"evaluation": source.key, "judge": judges.name(rubric), "run": source.facts["run"]}
-    request = Request(
-        key=key,
-        kind="explanation",
-        default_name=make_name(key, "explain", source.default_name),
-        has_folder=False,
-        config={"rubric": rubric.name},
-        facts=about | {"method": method, "asked": len(examples)},
-        inputs=[source.key],
+    metadata = ExplanationMetadata(
+        run=str(source.metadata.run),
+        evaluation=source.key,
+        judge=judges.name(rubric),
+        method=method,
+        asked=len(examples),
     )
-    work = perform(judges.store, Job(request, lambda _: Outcome({}, {"explanation_rows": rows})))
-    assert work
+    name = make_name(key, "explain", source.default_name)
+    request = Request(key, name, metadata, config={"rubric": rubric.name}, inputs=[source.key])
+    work = perform(judges.store, Job(request, lambda _: Outcome(tables={"explanation_rows": rows})))
     return work, {row["feature"]: row["explanation"] for row in rows}
 
 
-def explain_calls(settings: Settings, runs: int, latents: int) -> Need:
-    """Before a recipe has trained its runs. Each of 12 examples takes about 45 tokens."""
-    calls = runs * min(make(ExplainConfig, settings).limit or latents, latents)
-    return Need(load_rubric("explain"), calls, 12 * 45)
-
-
-def explain(
-    judges: Judges, settings: Settings, trained: Sequence[Work] | None = None
-) -> tuple[Results, list[Table]]:
-    """A recipe gives the runs that it has `trained`."""
-    config, store = make(ExplainConfig, settings), judges.store
-    runs = [store.find("run", name) for name in config.runs] or trained
-    sources = [w for w in store.work(_SOURCES) if w.facts["run"]]
+def _sources(context: Context, config: ExplainConfig) -> list[Work[EvaluationMetadata]]:
+    """The evaluations that hold examples. Their runs' weights are not needed."""
+    store = context.store
+    runs = [store.find(RunMetadata, name) for name in config.runs] or context.runs
+    sources = [work for work in store.work(EvaluationMetadata, _SOURCES) if work.metadata.run]
     if runs is not None:
-        sources = [w for w in sources if w.facts["run"] in {run.key for run in runs}]
-    scored = {source.facts["run"] for source in sources}
+        sources = [work for work in sources if work.metadata.run in {run.key for run in runs}]
+    scored = {source.metadata.run for source in sources}
     missing = " ".join(run.name for run in runs or () if run.key not in scored)
     require(
         sources and not missing,
         f"There are no top windows to explain for {missing or store.root}. Collect them with "
         "`tempbench eval features` or `tempbench eval preference`.",
     )
+    return sources
+
+
+def explain(context: Context, judges: Judges, config: ExplainConfig) -> None:
+    """Explain features and cluster the explanations, adding to the context's results."""
+    from stages.judge.clustering import clustering_job  # it imports torch, which grading need not
+
+    store, results = context.store, context.results
+    sources = _sources(context, config)
     examples = {source.key: _examples(store, source, config.limit) for source in sources}
     require(
         any(examples.values()),
         f"No feature has the {FEWEST_EXAMPLES} top windows that an explanation needs. Repeat "
         "`tempbench eval features` with more sequences or examples.",
     )
-    cells, lines, results = [], [], Results()
+    jobs, lines = [], []
     for source in sources:
-        name, asked = store.find("run", source.facts["run"]).name, len(examples[source.key])
+        name = store.find(RunMetadata, str(source.metadata.run)).name
+        suite, asked = source.metadata.suite, len(examples[source.key])
         with suppress(Pending):
-            work, explained = _record(judges, source, examples[source.key])
-            lines.append([name, source.facts["suite"], work.facts["judge"], asked, len(explained)])
+            work, explained = _ask(judges, source, examples[source.key])
+            lines.append([name, suite, work.metadata.judge, asked, len(explained)])
             if asked and not explained:
                 results.failed.append((name, "The judge explained nothing; see judge_calls."))
-            elif explained and source.facts["suite"] == "features":
-                cells.append(scoring(source, work, explained, changed(config)))
-    results.extend(perform_all(store, cells))
-    tables = [Table(["run", "windows from", "judge", "features", "explained"], lines)] * bool(lines)
-    tables += leaderboards(store, {work.facts["protocol"] for work in results.done})
-    if any(source.facts["suite"] == "preference" for source in sources):
-        tables.append(table_of(store.select(TABLE_1.sql), TABLE_1.title))
-    return results, tables
+            elif explained and suite == "features":
+                jobs.append(clustering_job(source, work, explained, changed(config)))
+    results.extend(run_jobs(store, jobs))
+    if lines:
+        columns = ["run", "windows from", "judge", "features", "explained"]
+        results.tables.append(Table(columns, lines))

@@ -1,4 +1,4 @@
-"""The store's memory of judge calls."""
+"""Reads and writes the store's log of judge calls."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -22,7 +22,9 @@ class Reply(NamedTuple):
     batch_id: str | None = None
 
 
-class Verdict(NamedTuple):
+class Grade(NamedTuple):
+    """What became of one call."""
+
     status: Status
     answers: Answers | None
     """None unless the status is `ok`."""
@@ -34,7 +36,7 @@ _LATEST = "SELECT coalesce(max(created_at), TIMESTAMP '1970-01-01') AS time FROM
 
 
 def latest(store: Store) -> datetime:
-    """Every reply to come is recorded as later than this, whatever the machines' clocks say."""
+    """The time of the newest reply. Any later one gets a later time, whatever the clocks say."""
     time: datetime = store.select(_LATEST)[0]["time"] if store.exists() else datetime.min
     return time
 
@@ -44,14 +46,14 @@ def spent_since(store: Store, time: datetime) -> float:
     return float(store.select(sql, time)[0]["cost"])
 
 
-class Record:
-    """One judge's calls under one rubric."""
+class CallLog:
+    """The calls that have been made to one judge under one rubric."""
 
     def __init__(self, store: Store, rubric: Rubric, judge: str, judge_id: str) -> None:
         self._store, self._rubric, self._judge, self._id = store, rubric, judge, judge_id
 
-    def verdicts(self, hashes: Collection[str]) -> dict[str, Verdict]:
-        """For each call that was ever made: its answer, else its batch, else its last failure."""
+    def grades(self, hashes: Collection[str]) -> dict[str, Grade]:
+        """Map each prompt hash to its answer, or else its pending batch or its last failure."""
         if not hashes or not self._store.exists():
             return {}
         rows = self._store.select(
@@ -62,13 +64,14 @@ class Record:
             list(hashes),
         )
         return {
-            r["prompt_hash"]: Verdict(
+            r["prompt_hash"]: Grade(
                 r["status"], json.loads(r["answers"] or "null"), r["batch_id"], r["created_at"]
             )
             for r in rows
         }
 
     def add_items(self, calls: Collection[Call], for_study: bool) -> None:
+        """Record the texts of these calls, so that `tempbench judge` can find them later."""
         name = self._rubric.name
         with self._store.transaction() as db:
             sql = "SELECT prompt_hash FROM judge_items WHERE rubric = ? AND for_study >= ?"
@@ -121,7 +124,7 @@ class Record:
 
 
 def stored_items(store: Store, rubric: Rubric, everything: bool) -> list[Fields]:
-    """What studies have asked of the rubric. If nothing, or with `everything`, all generations."""
+    """The texts that studies need graded; all generations if none, or with `everything`."""
     asked = "SELECT fields FROM judge_items WHERE for_study AND rubric = ? ORDER BY rowid"
     if not everything and (rows := store.select(asked, rubric.name)):
         return [json.loads(row["fields"]) for row in rows]
