@@ -26,8 +26,8 @@ from tempbench.sparse.pooling import overlap_mean, trailing, window_mean
 from tempbench.synthetic import HMM, read_truth, sample_process, write_truth
 from tempbench.synthetic.benches import Coupling, Denoising, write_bench
 from tempbench.training.loop import held_out_scores
-from tempbench.training.trainer import TrainConfig, Trainer, samples
 from tempbench.training.run import Setup
+from tempbench.training.trainer import TrainConfig, Trainer, samples
 
 D = 8
 
@@ -213,7 +213,7 @@ def mine(seed=0, **settings):
 def trainer_of(start):
     training = TrainConfig(batch_size=32, lr=1e-2, warmup_steps=0)
     sampler = samples(as_cache(X), start.config, training)
-    dictionary = untrained(start.config, training, sampler, start)
+    dictionary = Setup(start.config, training, start).start(as_cache(X))
     return Trainer(dictionary, training, sampler, torch.device("cpu"))
 
 

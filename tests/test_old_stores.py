@@ -13,14 +13,16 @@ import loopback
 import pytest
 import tiny
 import torch
+import typer
 from safetensors.torch import load_file, save_file
 from test_readouts import labelled, pairs, traces
 
 import tempbench
 from store.query import query
 from tempbench.activations.cache import Cache
+from tempbench.lm.source import locate
 from tempbench.training.trainer import Trainer
-from tempbench_cli.app import main
+from tempbench_cli.app import app, main
 
 STORES = Path(__file__).with_name("stores")
 SMALL = "--k-pos 1 --d-sae 12 --batch-size 4 --steps 4 --set eval_every=2 --set checkpoint_every=2"
@@ -47,6 +49,20 @@ COMMANDS = [
     " --set max_tokens=2 --set extension=2 --set strength_alphas=1 --set messages=2"
     + "".join(f" --set {name}=1" for name in ONE_EACH),
 ]
+FLAGS = {
+    "cache": "layer data sequences context text-column adapter name set dry-run",
+    "train": "k-pos cache layer window d-sae steps batch-size lr seed precision name set dry-run",
+    "eval": "data text-column label-column group-column model adapter set",
+    "steer": "model adapter data feature prompt magnitudes judge batch max-cost yes set",
+    "judge": "data judge against label-column all batch max-cost yes set",
+    "run": "set dry-run judge batch max-cost yes",
+    "exclusive": "",
+    "import": "cache layer name set",
+    "export": "to out",
+    "status": "",
+    "rm": "yes",
+    "report": "sql format out",
+}
 
 
 def rows(store, view, columns="*"):
@@ -76,11 +92,41 @@ def test_an_old_store_opens_whole_and_its_stopped_run_resumes(cli, tmp_path, arc
         assert rows(cli.store, view, ", ".join(f'"{c}"' for c in columns))[1] == expected, view
     expected = load_file(tmp_path / "arrays.safetensors")
     torch.testing.assert_close(arrays(cli.store), expected, atol=1e-4, rtol=1e-4)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
-    assert "delta_gc" in cli("report", "--out", tmp_path / "site").out
+    assert "delta_gc" in cli("report").out
     assert "interrupted" in cli("status").out
     assert "already done" in cli(*f"train txc-base {SMALL} --cache text".split()).err
     assert "Resuming from step 2" in cli(*STOPPED.split()).err
+
+
+def write_inputs():
+    tiny.save_adapter(tiny.save_model("llama", Path("model")), Path("lora"))
+    problems = [{"problem": "the cat", "question": "the dog", "answer": 1}]
+    data = {"rows": labelled(45), "pairs": pairs(10), "traces": traces(2), "problems": problems}
+    for name, content in data.items():
+        tiny.write_jsonl(Path(f"{name}.jsonl"), content)
+
+
+@pytest.mark.parametrize("archive", sorted(STORES.glob("*.tar.xz")), ids=lambda path: path.name)
+def test_repeating_an_old_stores_commands_redoes_nothing(cli, tmp_path, archive, monkeypatch):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    write_inputs()
+    if locate("model").revision not in str(cli.sql("SELECT facts FROM work")):
+        pytest.skip("This release of transformers saves the tiny model in other bytes.")
+    state = "SELECT key, status, seconds FROM work ORDER BY key"
+    before = cli.sql(state)
+    with loopback.serving() as judge:
+        for command in COMMANDS:
+            cli(*command.split())
+    assert cli.sql(state) == before and not judge.requests
+
+
+def test_every_released_flag_is_still_taken():
+    commands = typer.main.get_command(app).commands
+    for name, flags in FLAGS.items():
+        taken = {option for parameter in commands[name].params for option in parameter.opts}
+        assert {f"--{flag}" for flag in [*flags.split(), "store"]} <= taken, name
 
 
 def make(archive):
@@ -94,12 +140,7 @@ def make(archive):
             raise KeyboardInterrupt
         return step(trainer)
 
-    tiny.save_adapter(tiny.save_model("llama", Path("model")), Path("lora"))
-    data = {"rows": labelled(45), "pairs": pairs(10), "traces": traces(2)}
-    for name, content in (
-        data | {"problems": [{"problem": "the cat", "question": "the dog", "answer": 1}]}
-    ).items():
-        tiny.write_jsonl(Path(f"{name}.jsonl"), content)
+    write_inputs()
     with loopback.serving():
         for command in COMMANDS:
             run(command)

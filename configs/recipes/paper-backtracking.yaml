@@ -15,12 +15,12 @@ steps:
       text_column: trace
       chunks: true
       sequences: 4044
-  - train: &cells
+  - train: &shared
       arch: [topk, tsae, tfa, mlc, txc-base, txc-pro]
       d_sae: 32768
       steps: ${steps}
       seed: ${seeds}
-  - train: {<<: *cells, arch: [txc-base, txc-pro], batch_size: 256}
+  - train: {<<: *shared, arch: [txc-base, txc-pro], batch_size: 256}
   - eval: {suite: backtracking}
   - steer: {study: backtracking, model: "${reasoner}", extension: [-32, -24, 24, 32]}
   - report: {out: "${out}"}

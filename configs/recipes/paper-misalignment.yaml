@@ -9,10 +9,10 @@ parameters:
   seeds: [1, 42]
 steps:
   - cache: {model: "${model}", layer: 15, data: bad-medical-advice, sequences: 6000}
-  - train: &cells {arch: sae-arditi, d_sae: 32768, steps: "${steps}", seed: "${seeds}"}
-  - train: {<<: *cells, arch: [tsae, txc-pro]}
+  - train: &shared {arch: sae-arditi, d_sae: 32768, steps: "${steps}", seed: "${seeds}"}
+  - train: {<<: *shared, arch: [tsae, txc-pro]}
   - train:
-      <<: *cells
+      <<: *shared
       arch: txc-base
       k_pos: 25
       resample_every: 500

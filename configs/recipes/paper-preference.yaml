@@ -4,7 +4,7 @@ parameters:
   seeds: [1, 2, 42]
 steps:
   - cache: {model: gemma-2-2b, layer: 12, data: fineweb, sequences: 24000, context: 128}
-  # k_win = 500 for the first three cells, and T-SAE again at its own paper's k = 20.
+  # k_win = 500 for the first three runs, and T-SAE again at its own paper's k = 20.
   - train: &paper {arch: [topk, tsae], k_pos: 500, d_sae: 18432, steps: 20000, seed: "${seeds}"}
   - train: {<<: *paper, arch: txc-base, window: 5, k_pos: 100}
   - train: {<<: *paper, arch: tsae, k_pos: 20}

@@ -1,4 +1,4 @@
-description: The cells that docs/synthetic.md sets beside the paper's figures.
+description: The runs that docs/synthetic.md sets beside the paper's figures.
 parameters: {out: tempbench-report}
 steps:
   - cache: {model: denoising}

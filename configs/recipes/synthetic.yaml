@@ -1,4 +1,4 @@
-description: The headline cells of both synthetic benches, in minutes on a CPU, with no download.
+description: The headline runs of both synthetic benches, in minutes on a CPU, with no download.
 parameters: {out: tempbench-report}
 steps:
   - cache: {model: denoising}
