@@ -68,7 +68,7 @@ class Folds:
         for (labels, _, test), own in zip(self.folds, decisions, strict=True):
             weights = counts[:, np.searchsorted(names, self.groups[test])]
             values.append(pr_auc(labels[test], own[BUDGETS.index(budget)], weights))
-        return Resamples("pr_auc", budget, "questions", len(names), known_mean(values))
+        return Resamples("pr_auc", budget, "questions", len(names), known_mean(values, 0))
 
     def score(
         self, features: Iterable[Tensor], controls: dict[str, Iterable[Tensor]], headline: int

@@ -116,6 +116,7 @@ class FeatureStatistics:
         self._fired, self._total, self._kept = torch.zeros(3, c.n_latents, dtype=torch.float64)
         self._generator = torch.Generator().manual_seed(0)
 
+    @torch.no_grad()
     def add(self, sequence: int, x: Tensor, codes: Codes, counted: Tensor) -> None:
         """Add x (positions, width) with its codes. `counted` (windows,) says which count."""
         window, codes = self.dictionary.config.window, codes.to("cpu")

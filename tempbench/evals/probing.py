@@ -178,7 +178,7 @@ def _resamples(results: list[_Probed]) -> list[Resamples]:
             labels, _, test = source.tasks[r.name]
             weights = counts[:, np.searchsorted(names, source.groups[test])]
             each.append(np.stack([roc_auc(labels[test], d, weights) for d in r.probes.decisions]))
-        aucs = known_mean(each)
+        aucs = known_mean(each, 0)
     return [
         Resamples("auc_bar", None, unit, units, auc_bar(aucs[1:], BUDGETS[1:])),
         Resamples("auc", BUDGETS[1], unit, units, aucs[1]),

@@ -66,7 +66,7 @@ class Chains:
         require(
             self.is_identity, "The posterior factorises only when the coupling is the identity."
         )
-        rates = np.array([self.p_A, self.p_B])
+        rates = np.array([self.p_A, self.p_B], float)
         evidence = np.where(firings[..., None], rates, 1 - rates).swapaxes(0, 1)
         forward, backward = np.empty_like(evidence), np.ones_like(evidence)
         for t in range(len(evidence)):
