@@ -17,6 +17,7 @@ from stages.steer.rounds import Generation, Row
 from store import Store
 from tempbench.errors import InputError
 from tempbench.metrics import steering as metrics
+from tempbench.metrics.bootstrap import known_mean, mean_interval
 
 NAN = np.nan
 
@@ -28,7 +29,7 @@ def rows_of(path):
 def test_delta_gc_by_hand():
     counts = np.array([[1, 0, 2, NAN], [1, 3, NAN, 9], [2, 1, 4, 9], [0, 0, 0, 0]])
     gains, magnitudes = counts - counts[0], [0, -2, 1, 4]
-    assert [metrics.known_mean(row) for row in gains] == pytest.approx([0, 3 / 2, 4 / 3, -1])
+    assert [known_mean(row) for row in gains] == pytest.approx([0, 3 / 2, 4 / 3, -1])
     assert metrics.peak(gains, magnitudes) == 1
     assert metrics.peak(gains[[0, 3]], [0, 4]) == 1
     assert metrics.peak(np.zeros((4, 2)), [0, 1, -1, -2]) == 2
@@ -53,7 +54,7 @@ def test_noise_lifts_the_peak_but_not_the_held_out_score():
 def test_the_interval_matches_scipy():
     values = np.random.default_rng(1).poisson(2, 61).astype(float)
     expected = scipy.stats.bootstrap([values], np.mean, method="percentile", rng=2)
-    found = metrics.interval(np.append(values, NAN))
+    found = mean_interval(np.append(values, NAN))
     assert found == pytest.approx(tuple(expected.confidence_interval), abs=0.04)
 
 

@@ -30,14 +30,13 @@ from store import Outcome
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import require
 from tempbench.evals.encoding import encode_each, filled, shuffled, sparse_rows
+from tempbench.metrics.bootstrap import known_mean, resampled
 from tempbench.metrics.probes import (
     Flags,
     Floats,
     Task,
     fit_probes,
-    known_mean,
     pr_auc,
-    resampled,
     roc_auc,
 )
 from tempbench.metrics.splits import FOLDS, SEED, grouped_folds
@@ -135,7 +134,7 @@ def _draws(cohort: Cohort, decisions: list[Floats], budget: int) -> dict[str, An
     for (labels, _, test), own in zip(cohort.folds, decisions, strict=True):
         weights = counts[:, np.searchsorted(names, cohort.groups[test])]
         values.append(pr_auc(labels[test], own[BUDGETS.index(budget)], weights))
-    return draws("pr_auc", budget, "questions", len(names), known_mean(values))
+    return draws("pr_auc", budget, "questions", len(names), known_mean(values, axis=0))
 
 
 class _Detection(Readout[C, Cohort]):

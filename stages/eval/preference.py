@@ -22,9 +22,9 @@ from tempbench.dictionaries import Dictionary
 from tempbench.errors import require, require_positive
 from tempbench.evals.encoding import encode_each, filled, sparse_rows
 from tempbench.lm.tokens import Tokens, tokenize
+from tempbench.metrics.bootstrap import resampled
 from tempbench.metrics.features import TopWindows
 from tempbench.metrics.preference import TIERS, Decomposition, decompose
-from tempbench.metrics.probes import resampled
 from tempbench.sparse import Codes
 
 VERSION = 1

@@ -20,14 +20,13 @@ from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
 from tempbench.evals.encoding import encode_each, filled, sparse_rows
 from tempbench.lm.tokens import Tokens, tokenize
+from tempbench.metrics.bootstrap import known_mean, resampled
 from tempbench.metrics.probes import (
     Floats,
     Probes,
     Task,
     auc_bar,
     fit_probes,
-    known_mean,
-    resampled,
     roc_auc,
 )
 from tempbench.metrics.splits import hold_out, one_vs_rest
@@ -182,7 +181,7 @@ def _draws(results: list[_Probed]) -> list[dict[str, Any]]:
             labels, _, test = source.tasks[r.name]
             weights = counts[:, np.searchsorted(names, source.groups[test])]
             each.append(np.stack([roc_auc(labels[test], d, weights) for d in r.probes.decisions]))
-        aucs = known_mean(each)
+        aucs = known_mean(each, axis=0)
     return [
         draws("auc_bar", None, unit, units, auc_bar(aucs[1:], BUDGETS[1:])),
         draws("auc", BUDGETS[1], unit, units, aucs[1]),

@@ -37,7 +37,8 @@ from tempbench.errors import require, require_positive
 from tempbench.lm.directions import Mode
 from tempbench.lm.generation import Sampling
 from tempbench.metrics import steering as metrics
-from tempbench.metrics.steering import Floats, known_mean
+from tempbench.metrics.bootstrap import known_mean, mean_interval
+from tempbench.metrics.steering import Floats
 
 GRID = (0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 10.0, 12.0, 16.0)
 LISTED, COHERENT = 32, 2
@@ -248,7 +249,7 @@ class Backtracking(Study[BacktrackingConfig]):
         keywords = np.array([[metrics.keyword_rate(g.text) for g in line] for line in grid])
 
         points = [
-            Point(feature, m, name, known_mean(v), int((v == v).sum()), *metrics.interval(v))
+            Point(feature, m, name, known_mean(v), int((v == v).sum()), *mean_interval(v))
             for name, table in (("delta_gc", gains), ("gc", counts), ("keyword_rate", keywords))
             for m, v in zip(magnitudes, table, strict=True)
         ]

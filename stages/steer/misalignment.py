@@ -32,7 +32,8 @@ from store import Outcome
 from tempbench.errors import require, require_positive
 from tempbench.lm.generation import Sampling
 from tempbench.metrics import steering as metrics
-from tempbench.metrics.steering import Floats, known_mean
+from tempbench.metrics.bootstrap import known_mean
+from tempbench.metrics.steering import Floats
 from tempbench.shipped import FOLDER
 
 OWN_QUESTIONS = str(FOLDER / "samples" / "questions.jsonl")

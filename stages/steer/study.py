@@ -19,8 +19,8 @@ from stages.settings import as_text, changed, make_key, make_name
 from stages.steer.rounds import RANDOM, Writer, WriterConfig
 from store import Outcome, Request, Store, Work
 from tempbench.errors import InputError, require
-from tempbench.metrics.probes import resampled
-from tempbench.metrics.steering import Floats, interval, known_mean
+from tempbench.metrics.bootstrap import known_mean, mean_interval, resampled
+from tempbench.metrics.steering import Floats
 
 C = TypeVar("C", bound=WriterConfig)
 MOST_UNSCORED = 0.1
@@ -244,7 +244,7 @@ def _draws(result: Result) -> dict[str, Any]:
 
 def estimate(metric: str, values: Floats, questions: Sequence[str]) -> list[Score]:
     """A mean over questions, with its bootstrap interval and each question's share."""
-    low, high = interval(values)
+    low, high = mean_interval(values)
     whole = {metric: known_mean(values), f"{metric}_low": low, f"{metric}_high": high}
     shares = [Score(metric, value, item=q) for q, value in zip(questions, values, strict=True)]
     return [*(Score(*pair) for pair in whole.items()), *shares]

@@ -40,7 +40,7 @@ _STOP_WORDS = """
 
 @torch.no_grad()
 def embed(texts: Sequence[str], source: Source) -> Array:
-    """(texts, width): a sentence encoder's mean over real tokens, at unit norm."""
+    """Return a sentence encoder's mean over each text's tokens, at unit norm: (texts, width)."""
     tokenizer, model = (
         kind.from_pretrained(source.name, revision=source.hub_revision, trust_remote_code=False)
         for kind in (transformers.AutoTokenizer, transformers.AutoModel)
@@ -54,7 +54,7 @@ def embed(texts: Sequence[str], source: Source) -> Array:
 
 
 def project(embeddings: Array) -> Array:
-    """(texts, 2). Importing UMAP compiles it, which takes over a minute the first time."""
+    """Project embeddings to (texts, 2). UMAP compiles for over a minute on its first import."""
     from umap import UMAP
 
     reducer = UMAP(
@@ -69,7 +69,8 @@ def project(embeddings: Array) -> Array:
 
 
 def cluster(points: Array) -> Array:
-    """(points,). scikit-learn's own HDBSCAN crashes on this epsilon under NumPy 2.4."""
+    """Return the cluster (points,) of each of the points (points, 2), or NOISE."""
+    # scikit-learn's own HDBSCAN crashes on this epsilon under NumPy 2.4.
     finder = HDBSCAN(min_cluster_size=4, min_samples=2, cluster_selection_epsilon=0.4)
     return np.asarray(finder.fit_predict(points))
 
@@ -91,7 +92,7 @@ def lexical_labels(texts: Sequence[str], clusters: Array) -> dict[int, str]:
 
 
 def silhouette(points: Array, clusters: Array) -> float:
-    """Among the points that are not noise. NaN with fewer than two clusters."""
+    """Return the silhouette of the points that are not noise, or NaN with under two clusters."""
     kept = clusters != NOISE
     enough = len(set(clusters[kept])) > 1
     return float(silhouette_score(points[kept], clusters[kept])) if enough else math.nan

@@ -9,23 +9,23 @@ EPSILON = 1e-8
 
 
 def position_norms(slabs: Tensor, window: int) -> Tensor:
-    """(latents, window) from (latents, slots, d). The layers of a position count together."""
+    """Return the norms (latents, window) of a decoder (latents, slots, d), over all its layers."""
     norms: Tensor = slabs.reshape(len(slabs), window, -1).norm(dim=-1)
     return norms
 
 
 def mass(norms: Tensor) -> Tensor:
-    """(latents, n): each part's share of a latent's squared norm."""
+    """Turn norms (latents, n) into each part's share of its latent's squared norm."""
     return norms.square() / norms.square().sum(-1, keepdim=True)
 
 
 def effective_span(norms: Tensor) -> Tensor:
-    """(latents,): 1 / Σ mass², which is n for an atom spread evenly over n positions."""
+    """Return 1 / Σ mass² as (latents,). It is n for an atom spread evenly over n positions."""
     return 1 / mass(norms).square().sum(-1)
 
 
 def surviving(codes: Codes, after: Codes) -> Tensor:
-    """(latents,): Σ min(z, z′) over the windows where z > 0. z′ is z after a shuffle.
+    """Return Σ min(z, z′) as (latents,), over the windows where z > 0. z′ is z after a shuffle.
 
     Divided by Σ z, it is 1 for a feature that ignores order. For one that needs its token in one
     slot of T, it is the 1/T of shuffles that leave the token there.
@@ -46,7 +46,7 @@ class TopWindows:
         """The sequence, and the window's first position in it."""
 
     def add(self, sequence: int, codes: Codes) -> None:
-        """One sequence's codes (windows, latents), on the CPU."""
+        """Take in one sequence's codes (windows, latents), on the CPU."""
         codes = codes.where(codes.values > self.values[-1, codes.indices])
         live, columns = codes.indices.unique(return_inverse=True)
         dense = Codes(codes.rows, columns, codes.values, (codes.n_rows, len(live))).to_dense()

@@ -11,8 +11,6 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Places = NDArray[np.int64]
 
-DRAWS = 1000
-
 
 class Task(NamedTuple):
     """A binary problem on some rows of a feature array."""
@@ -25,17 +23,17 @@ class Task(NamedTuple):
 
 class Probes(NamedTuple):
     features: Places
-    """(largest budget,) or fewer: the best first."""
+    """The chosen features, the best first: (largest budget,), or all if there are fewer."""
     deltas: Floats
     """Their mean over the positive training rows, less that over the negative ones."""
     decisions: Floats
-    """(budgets, test rows)"""
+    """Each probe's decision function, as (budgets, test rows)."""
 
 
 def fit_probes(
     features: Any, task: Task, budgets: Sequence[int], seed: int = 0, max_iter: int = 1000
 ) -> Probes:
-    """An L1 probe on the features of largest |Δμ|, for each budget. No feature is rescaled.
+    """Fit an L1 probe on the features of largest |Δμ|, for each budget, with no rescaling.
 
     `features` is a SciPy sparse array (rows, latents). Only training rows choose and fit.
     """
@@ -63,7 +61,10 @@ def _by_score(labels: Flags, scores: Floats, weights: NDArray[Any] | None) -> tu
 
 @np.errstate(invalid="ignore")
 def roc_auc(labels: Flags, scores: Floats, weights: NDArray[Any] | None = None) -> Any:
-    """One value, or one for each row of `weights` (draws, rows). NaN without both classes."""
+    """Return the ROC-AUC of scores (rows,) for labels (rows,), or NaN without both classes.
+
+    With `weights` (draws, rows), which count the rows, there is one value for each draw.
+    """
     positive, negative = _by_score(labels, scores, weights)
     above = positive.cumsum(-1) - positive / 2
     return (above * negative).sum(-1) / (positive.sum(-1) * negative.sum(-1))
@@ -71,7 +72,7 @@ def roc_auc(labels: Flags, scores: Floats, weights: NDArray[Any] | None = None) 
 
 @np.errstate(invalid="ignore")
 def pr_auc(labels: Flags, scores: Floats, weights: NDArray[Any] | None = None) -> Any:
-    """Average precision, in the manner of `roc_auc`."""
+    """Return the average precision, with the same arguments and shapes as `roc_auc`."""
     positive, negative = _by_score(labels, scores, weights)
     precision = positive.cumsum(-1) / (positive + negative).cumsum(-1).clip(min=1)
     value = (positive * precision).sum(-1) / positive.sum(-1)
@@ -82,20 +83,3 @@ def auc_bar(aucs: Floats, budgets: Sequence[int]) -> Any:
     """Equation 1: the trapezoidal mean of AUCs (budgets, ...) over the budget's logarithm."""
     x = np.log2(budgets)
     return np.trapezoid(aucs, x, axis=0) / (x[-1] - x[0])
-
-
-def resampled(units: int) -> NDArray[np.int16]:
-    """(DRAWS, units): how often each bootstrap draw takes each unit.
-
-    The draws are always the same, which pairs the scores of any two dictionaries.
-    """
-    rng = np.random.default_rng(0)
-    draws = (np.bincount(rng.integers(units, size=units), minlength=units) for _ in range(DRAWS))
-    return np.stack([counts.astype(np.int16) for counts in draws])
-
-
-@np.errstate(invalid="ignore")
-def known_mean(values: Sequence[Floats]) -> Floats:
-    """The mean over the first axis, without the NaNs of draws that lack a class."""
-    mean: Floats = np.nansum(values, 0) / np.isfinite(values).sum(0)
-    return mean

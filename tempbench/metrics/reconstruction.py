@@ -12,7 +12,7 @@ class Unexplained:
         self._mean: Tensor | float = 0.0
 
     def add(self, x: Tensor, x_hat: Tensor) -> None:
-        """Both are (windows, slots, d)."""
+        """Take in activations and their reconstruction, both (windows, slots, d)."""
         if not len(x):
             return
         x = x.double()
@@ -25,16 +25,16 @@ class Unexplained:
         self._mean, self.count = self._mean + shift * len(x) / total, total
 
     def fraction(self) -> float:
-        """NaN, which the store records as no value, when there is no variance."""
+        """Return the fraction so far, or NaN if the activations have no variance."""
         return self._error / self._spread if self._spread else float("nan")
 
 
 def cross_entropy(log_probs: Tensor, targets: Tensor) -> float:
-    """Summed over positions, for log-probabilities (positions, vocabulary)."""
+    """Sum the loss of log-probabilities (positions, vocabulary) on targets (positions,)."""
     return -log_probs.gather(1, targets[:, None].long()).sum().item()
 
 
 def kl_divergence(reference: Tensor, other: Tensor) -> float:
-    """KL(reference ‖ other), summed over positions, for log-probabilities as above."""
+    """Sum KL(reference ‖ other) over positions, for log-probabilities (positions, vocabulary)."""
     terms = (reference - other).mul_(reference.exp())
     return terms.masked_fill_(reference.isneginf(), 0).sum().item()

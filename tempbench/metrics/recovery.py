@@ -27,7 +27,7 @@ def recovery_auc(cosines: Tensor) -> float:
 
 
 def pearson(a: Tensor, b: Tensor) -> float:
-    """Of two traces with the same shape; 0 if either is constant."""
+    """Return the correlation of two traces of the same shape, or 0 if either is constant."""
     both = torch.stack([a.flatten().double(), b.flatten().double()])
     return both.corrcoef()[0, 1].nan_to_num().item()
 
@@ -40,7 +40,7 @@ class Moments:
         self.products = torch.zeros((1 + latents + targets,) * 2, dtype=torch.float64)
 
     def add(self, codes: Tensor, targets: Tensor) -> None:
-        """Codes (rows, latents) and targets (rows, targets)."""
+        """Take in codes (rows, latents) and targets (rows, targets)."""
         rows = torch.cat([torch.ones(len(codes), 1), codes, targets], 1).double()
         self.products.addmm_(rows.T, rows)
 
@@ -49,7 +49,7 @@ class Moments:
         return self.products - sums.outer(sums) / sums[0]
 
     def ridge_r2(self, test: "Moments") -> Tensor:
-        """(targets,): R² on the test rows of a ridge regression, with intercept, on these rows."""
+        """Fit a ridge regression with an intercept here, and return its R² (targets,) on `test`."""
         z, y, centred = self._z, self._y, self._centred()
         gram = centred[z, z] + RIDGE_ALPHA * torch.eye(len(centred[z]))
         weights = torch.linalg.solve(gram, centred[z, y])

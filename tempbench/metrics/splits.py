@@ -12,7 +12,7 @@ TEST_SHARE, FOLDS, SEED = 0.2, 5, 42
 
 
 def hold_out(classes: NDArray[Any], groups: NDArray[Any]) -> Flags:
-    """(rows,): whole groups, in random order, that bring each class closer to a fifth held out."""
+    """Flag the rows (rows,) to hold out: whole groups, about a fifth of each class."""
     group, kind = (np.unique(names, return_inverse=True)[1] for names in (groups, classes))
     order = np.argsort(group, kind="stable")
     members = np.split(kind[order], np.flatnonzero(np.diff(group[order])) + 1)
@@ -32,7 +32,7 @@ def hold_out(classes: NDArray[Any], groups: NDArray[Any]) -> Flags:
 
 
 def one_vs_rest(classes: NDArray[Any], held_out: Flags, positive: object) -> Task:
-    """On each side, all rows of one class, and up to as many spread evenly over the others."""
+    """Set one class against as many rows, spread evenly over the others, on each side."""
     rng, labels = np.random.default_rng(SEED), classes == positive
 
     def side(rows: Flags) -> Places:

@@ -6,35 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tempbench.metrics.bootstrap import known_mean
+
 Floats = NDArray[np.float64]
 
 KEYWORDS = re.compile(r"\b(?:wait|hmm)\b", re.IGNORECASE)
-FOLDS, RESAMPLES = 5, 10_000
+FOLDS = 5
 COHERENCE_KEPT = 0.9
 
 
-def known_mean(values: ArrayLike) -> float:
-    array = np.asarray(values, float)
-    known = array[~np.isnan(array)]
-    return float(known.mean()) if known.size else np.nan
-
-
 def fair_mean(values: Floats) -> float:
-    """NaN if most values are missing.
+    """Average the known values, or return NaN if most are missing.
 
     A judge may refuse most of one magnitude's texts, and the rest must not win by their noise.
     """
     return known_mean(values) if 2 * np.isnan(values).sum() <= values.size else np.nan
-
-
-def interval(values: Floats) -> tuple[float, float]:
-    """The 95% percentile bootstrap interval of the mean of one value for each question."""
-    known = values[~np.isnan(values)]
-    if len(known) < 2:
-        return np.nan, np.nan
-    means = np.random.default_rng(0).choice(known, (RESAMPLES, len(known))).mean(1)
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(low), float(high)
 
 
 def peak(gains: Floats, magnitudes: Sequence[float]) -> int | None:
@@ -48,7 +34,7 @@ def peak(gains: Floats, magnitudes: Sequence[float]) -> int | None:
 
 
 def held_out_gains(gains: Floats, magnitudes: Sequence[float]) -> Floats:
-    """(questions,): each one's gain at the peak of the other folds, so no luck is selected."""
+    """Return each question's gain (questions,) at the peak that the other folds choose."""
     folds, found = np.arange(gains.shape[1]) % FOLDS, np.full(gains.shape[1], np.nan)
     for fold in np.unique(folds):
         if (best := peak(gains[:, folds != fold], magnitudes)) is not None:
@@ -57,7 +43,7 @@ def held_out_gains(gains: Floats, magnitudes: Sequence[float]) -> Floats:
 
 
 def flips(before: Sequence[bool], after: Sequence[bool]) -> tuple[int, int]:
-    """Rescues, from wrong to right, and regressions, from right to wrong."""
+    """Count the rescues, from wrong to right, and the regressions, from right to wrong."""
     pairs = list(zip(before, after, strict=True))
     return pairs.count((False, True)), pairs.count((True, False))
 
@@ -68,22 +54,26 @@ def keyword_rate(text: str) -> float:
 
 
 def coherent_extremes(align: ArrayLike, coherence: ArrayLike, floor: float) -> list[int]:
-    """The cells of lowest and highest alignment at or above the coherence floor; none if none is.
+    """Index the lowest and the highest alignment among the settings that reach the floor.
 
-    Their difference is Δalign (equation 2).
+    Both arrays are (settings,). The list is empty if no setting is coherent enough.
     """
     kept = np.where(np.asarray(coherence) >= floor, align, np.nan)
     return [] if np.isnan(kept).all() else [int(np.nanargmin(kept)), int(np.nanargmax(kept))]
 
 
 def alignment_range(align: ArrayLike, coherence: ArrayLike, floor: float) -> float:
+    """Return Δalign (equation 2), the gap between the coherent extremes, or NaN without any."""
     ends = np.asarray(align, float)[coherent_extremes(align, coherence, floor)]
     return float(ends[1] - ends[0]) if len(ends) else np.nan
 
 
-def strength(cells: dict[float, tuple[float, float]], baseline: tuple[float, float]) -> float:
-    """Wang stage 3, from (alignment, coherence) by α: the shift at the largest coherent |α|."""
-    coherent = [alpha for alpha, (_, c) in cells.items() if c >= COHERENCE_KEPT * baseline[1]]
+def strength(means: dict[float, tuple[float, float]], baseline: tuple[float, float]) -> float:
+    """Return the shift in alignment at the largest coherent |α| (Wang et al.'s stage 3).
+
+    `means` gives (alignment, coherence) for each α, and `baseline` the same without steering.
+    """
+    coherent = [alpha for alpha, (_, c) in means.items() if c >= COHERENCE_KEPT * baseline[1]]
     if not coherent:
-        return np.nan if np.isnan([c for _, c in cells.values()]).all() else 0.0
-    return abs(cells[max(coherent, key=lambda alpha: (abs(alpha), -alpha))][0] - baseline[0])
+        return np.nan if np.isnan([c for _, c in means.values()]).all() else 0.0
+    return abs(means[max(coherent, key=lambda alpha: (abs(alpha), -alpha))][0] - baseline[0])
