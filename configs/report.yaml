@@ -1,35 +1,4 @@
-# The report's own words: a title and an opening for each suite's page, and a caption for each
-# figure, which keeps its number in the paper.
-pages:
-  core:
-    title: Reconstruction
-    about: How much of the held-out activations each dictionary keeps, and how much of the model's
-      prediction survives when its reconstruction takes their place.
-  denoising:
-    title: Denoising
-    about: On synthetic data, whether a code recovers hidden states from their noisy firings.
-  coupling:
-    title: Coupling
-    about: On synthetic data, whether the atoms are the hidden chains or only their emissions.
-  probing:
-    title: Probing
-    about: How well a linear probe on a few features tells a text's label.
-  preference:
-    title: Preference
-    about: The features that separate rejected from chosen responses, and how many merely follow
-      their length.
-  backtracking:
-    title: Backtracking
-    about: Whether features foretell a reasoning model's backtracking, and whether steering with
-      one induces it.
-  misalignment:
-    title: Misalignment
-    about: Whether features detect a fine-tuned model's misaligned answers, and whether steering
-      with one changes them.
-  features:
-    title: Autointerp
-    about: How far features depend on several positions and on their order, and what a model says
-      that they mean. The feature browser has each one.
+# A caption for each figure, which keeps its number in the paper.
 captions:
   figure-1c: Each architecture on each task
   figure-2: Recovery of hidden structure

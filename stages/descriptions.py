@@ -6,6 +6,8 @@ from typing import Any
 from store import Store
 from tempbench.evals.description import Column, Description, Metric
 
+UNDESCRIBED = Metric("Its suite does not describe it.", "neither")
+
 _SCORED = """
 SELECT suite, list(DISTINCT metric) AS metrics,
        list(DISTINCT {'metric': metric, 'budget': budget, 'task': task}) AS columns
@@ -56,13 +58,17 @@ def matching(
 
 def _plain(suite: str, scored: Iterable[dict[str, Any]]) -> Description:
     """Describe a suite by its scores alone. Scores of single tasks are shown only if all are."""
-    found = {Column(**column) for row in scored for column in row["columns"]}
-    shown = {column for column in found if column.task is None} or found
+    shown: set[Column] = set()
+    metrics: set[str] = set()
+    for row in scored:
+        found = {Column(**column) for column in row["columns"]}
+        shown |= {column for column in found if column.task is None} or found
+        metrics.update(row["metrics"])
     return Description(
         name=suite,
         title=suite,
         about="This store has no description of these scores.",
-        metrics={c.metric: Metric("Its suite does not describe it.", "neither") for c in found},
+        metrics=dict.fromkeys(sorted(metrics), UNDESCRIBED),
         columns=sorted(shown, key=lambda c: (c.metric, c.budget or 0, c.task or "")),
         note="Rows are sorted by the first score, highest first, which may not be the best.",
     )

@@ -7,7 +7,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
+
+
+def visible(text: str) -> str:
+    """Put text on one line, with whatever cannot be printed written as an escape."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def cell_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return visible(f"{value:.4g}" if isinstance(value, float) else str(value))
 
 
 @dataclass(frozen=True)
@@ -17,8 +28,16 @@ class Table:
     title: str = ""
     notes: Sequence[str] = ()
 
+    def __str__(self) -> str:
+        """Lay out the title, the aligned columns and the notes as plain text."""
+        grid = [[cell_text(value) for value in row] for row in (self.columns, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+        grid.insert(1, ["-" * width for width in widths])
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in grid]
+        return "\n".join(filter(None, [visible(self.title), *lines, *map(visible, self.notes)]))
+
     def to_csv(self) -> str:
-        """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+        """Write CSV. Text that a spreadsheet would run as a formula gets an apostrophe first."""
 
         def cell(value: Any) -> Any:
             risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
@@ -30,7 +49,7 @@ class Table:
         return out.getvalue()
 
     def to_json(self) -> str:
-        """One array of objects. JSON has no NaN or infinity, so those are null."""
+        """Write one array of objects. JSON has no NaN or infinity, so those are null."""
 
         def cell(value: Any) -> Any:
             if isinstance(value, float | Decimal):
@@ -44,3 +63,17 @@ class Table:
         ]
         objects = [dict(zip(names, map(cell, row), strict=True)) for row in self.rows]
         return json.dumps(objects, default=str) + "\n"
+
+
+class Listing(NamedTuple):
+    """A named query whose result is shown as a table."""
+
+    name: str
+    title: str
+    sql: str
+
+
+def table_of(rows: Sequence[dict[str, Any]], title: str = "", *notes: str) -> Table:
+    """Make a table of the rows that `Store.select` returns."""
+    columns = list(rows[0]) if rows else []
+    return Table(columns, [list(row.values()) for row in rows], title, notes)

@@ -45,9 +45,9 @@ def _print(tables: list[Table], form: Format) -> None:
 
 
 def _answer(store: Store, sql: str, form: Format) -> None:
-    from stages.report.sql import answer
+    from store.query import query
 
-    _print([answer(store, sql)], form)
+    _print([Table(*query(store.root, sql))], form)
 
 
 def _prompt(store: Store, form: Format) -> None:

@@ -51,8 +51,9 @@ def eval(
     )
     opened = open_store(context, store)
     sweep = evaluate(opened, suite, runs or [], values)
+    keys = [work.key for work in sweep.done]
     protocols = {work.facts["protocol"] for work in sweep.done}
-    tables = [*leaderboards(opened, protocols), *found_features(opened, suite, sweep.done)]
-    best = best_feature(opened, sweep.done)
+    tables = [*leaderboards(opened, protocols), *found_features(opened, suite, keys)]
+    best = best_feature(opened, keys)
     after = steer_command(*best) if best else "tempbench report --out tempbench-report"
     conclude(opened, sweep, after, tables)

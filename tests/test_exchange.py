@@ -132,7 +132,7 @@ def test_a_published_sae_is_scored_steered_and_drawn_beside_ours(cached, tmp_pat
     )
     assert len(cached.sql("FROM generations WHERE feature = 1")) >= 4
     cached("report", "--out", tmp_path / "site")
-    assert "Imported" in (tmp_path / "site/overview.md").read_text()
+    assert row["run"] in (tmp_path / "site/overview.md").read_text()
 
 
 def test_centring_and_unit_atoms(cached, tmp_path):

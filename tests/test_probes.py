@@ -6,9 +6,11 @@ from scipy.sparse import csr_array
 from scipy.stats import pearsonr
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from stages.report.comparisons import comparison, interval
+from stages.report.comparisons import comparison
+from stages.report.variants import Variant
+from tempbench.metrics.bootstrap import paired_interval, resampled
 from tempbench.metrics.preference import Decomposition, decompose
-from tempbench.metrics.probes import Task, auc_bar, fit_probes, pr_auc, resampled, roc_auc
+from tempbench.metrics.probes import Task, auc_bar, fit_probes, pr_auc, roc_auc
 from tempbench.metrics.splits import grouped_folds, hold_out, one_vs_rest
 
 
@@ -123,11 +125,23 @@ def seed_row(variant, per_task, counts):
     n = len(per_task)
     row = {"arch": variant.split()[0], "variant": variant, "metric": "auc_bar", "budget": None}
     return row | {
+        "dictionary": Variant(row["arch"], {"k": variant.partition("=")[2]}, "", None),
         "value": per_task.mean(),
         "unit": "tasks",
         "units": n,
         "draws": counts @ per_task / n,
     }
+
+
+def interval(*sides):
+    scores, draws = ([[row[name] for row in side] for side in sides] for name in ("value", "draws"))
+    return paired_interval(scores, draws, sides[0][0]["units"])
+
+
+def test_the_draws_stay_paired_with_those_in_existing_stores():
+    rng = np.random.default_rng(0)
+    stored = [np.bincount(rng.integers(7, size=7), minlength=7) for _ in range(1000)]
+    assert (resampled(7) == stored).all()
 
 
 @pytest.mark.parametrize("tasks", [8, 36])

@@ -19,9 +19,11 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 
 import tempbench
+from stages import descriptions
 from stages.judge import clustering
 from stages.report.export import to_latex, to_markdown
 from stages.table import Table
+from store import Store
 from tempbench.metrics import clusters
 from tempbench_cli.app import main
 
@@ -76,6 +78,7 @@ def made(tmp_path_factory, models):
         recipe = root / "recipe.yaml"
         recipe.write_text(json.dumps({"steps": [{"judge": {"rubric": "explain", "runs": [TXC]}}]}))
         succeed(store, "run", recipe, "--yes")
+    descriptions.record(Store(store), *descriptions.library())
     return store, server.prompts, [row["text"] for row in rows]
 
 

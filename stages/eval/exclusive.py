@@ -10,9 +10,8 @@ from torch import Tensor
 from stages.eval.suite import Run
 from stages.inputs.models import recorded_model
 from stages.jobs.graph import Job, Results, perform_all
-from stages.report.export import table_of
 from stages.settings import make_key, make_name
-from stages.table import Table
+from stages.table import Table, table_of
 from store import Outcome, Request, Running, Store, Work
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import require

@@ -11,11 +11,10 @@ from stages.grading.judges import Judges, Need, Pending
 from stages.grading.rubric import load_rubric
 from stages.jobs.graph import Job, Results, perform, perform_all
 from stages.judge.clustering import scoring
-from stages.report.export import table_of
-from stages.report.feature_figures import TABLE_1
+from stages.report.features import TABLE_1
 from stages.report.leaderboards import leaderboards
 from stages.settings import Settings, changed, make, make_key, make_name
-from stages.table import Table
+from stages.table import Table, table_of
 from store import Outcome, Request, Store, Work
 from tempbench.errors import require, require_positive
 

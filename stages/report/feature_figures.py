@@ -1,42 +1,30 @@
-"""Figures 16 and 17 and Table 1 of the paper, and span against survival."""
+"""Figures 16 and 17 of the paper, and span against survival."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import groupby
+from functools import partial
 
 import numpy as np
 from matplotlib import patheffects
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from stages.report.export import Listing
-from stages.report.figures import CONTROL_COLOUR, Plot, Row, drawable, look, mark_smoke
+from stages.report.figures import CONTROL_COLOUR, Parts, Plot, drawable, grouped
+from stages.report.variants import Row
 
 PALETTE = ("#332288", "#88CCEE", "#44AA99", "#117733", "#999933", "#CC6677", "#882255", "#AA4499")
 MARKERS = "os^"
 NAMED = 20
 """Clusters in the legend."""
 
-TABLE_1 = Listing(
-    "table-1",
-    "Table 1: the features that most separate rejected from chosen responses (model-labelled)",
-    """\
-SELECT run, data, rank, feature, length_r, delta AS rejected_minus_chosen,
-       explanation AS label, judge
-FROM preference_features
-LEFT JOIN (SELECT * EXCLUDE (run) FROM explanations WHERE latest) USING (eval_id, feature)
-WHERE rank <= 5
-ORDER BY data, settings, run, eval_id, rank
-""",
-)
 _CLUSTERS = """\
-SELECT eval_id, run, arch, smoke, judge, feature, x, y, cluster, label
+SELECT eval_id, run, arch, variant, smoke, judge, feature, x, y, cluster, label
 FROM feature_clusters JOIN runs USING (run)
 WHERE suite = 'features'
 ORDER BY run, eval_id, feature
 """
 _EXCLUSIVE = """\
-SELECT text_id, run, arch, smoke, window_size, position, token, feature, contributions, explanation
+SELECT text_id, run, arch, variant, smoke, window_size, position, token, feature,
+       contributions, explanation
 FROM exclusive_features
 JOIN runs USING (run)
 LEFT JOIN (
@@ -46,30 +34,29 @@ LEFT JOIN (
 ORDER BY run, text_id, position
 """
 _SHAPES = """\
-SELECT eval_id, run, arch, smoke, window_size, feature, span, survival, value AS untrained_survival
+SELECT eval_id, run, arch, variant, smoke, window_size, feature, span, survival,
+       value AS untrained_survival
 FROM features
 JOIN runs USING (run)
-JOIN (
+LEFT JOIN (
     SELECT eval_id, value FROM leaderboard
     WHERE suite = 'features' AND metric = 'survival' AND control = 'untrained'
 ) USING (eval_id)
-WHERE window_size > 1 AND examples >= 3
+WHERE window_size > 1 AND examples >= 3 AND span IS NOT NULL
 ORDER BY run, eval_id, feature
 """
 
 
 def _name(row: Row) -> str:
-    return f"{look(row['arch']).label}, run {drawable(row['run'], 44)}"
+    return f"{drawable(row['dictionary'].style.label, 44)}, run {drawable(row['run'], 44)}"
 
 
 def _clusters(rows: list[Row]) -> Figure:
     figure = Figure(figsize=(9, 5))
     axes, sizes = figure.subplots(), Counter(row["cluster"] for row in rows)
     named = [number for number, _ in sizes.most_common() if number is not None][:NAMED]
-    area, halo = (
-        np.clip(6000 / len(rows), 3, 25),
-        [patheffects.withStroke(linewidth=2.5, foreground="white")],
-    )
+    area = np.clip(6000 / len(rows), 3, 25)
+    halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
     for i, number in enumerate(named):
         own = [row for row in rows if row["cluster"] == number]
         x, y = np.array([(row["x"], row["y"]) for row in own]).T
@@ -78,14 +65,13 @@ def _clusters(rows: list[Row]) -> Figure:
         axes.scatter(x, y, area, colour, marker=marker, linewidths=0, label=label)
         centre = float(np.median(x)), float(np.median(y))
         axes.annotate(str(i + 1), centre, (4, 4), textcoords="offset points", path_effects=halo)
-    for name, marker, noise in (("smaller clusters", "o", False), ("noise", "x", True)):
+    for name, marker, width in (("smaller clusters", "o", 0), ("noise", "x", 0.6)):
+        noise = name == "noise"
         rest = [r for r in rows if r["cluster"] not in named and (r["cluster"] is None) == noise]
         if rest:
             x, y = np.array([(row["x"], row["y"]) for row in rest]).T
             label = f"{name} ({len(rest):,})"
-            axes.scatter(
-                x, y, area, "#BBBBBB", marker=marker, lw=0.6 * noise, label=label, zorder=0
-            )
+            axes.scatter(x, y, area, "#BBBBBB", marker=marker, lw=width, label=label, zorder=0)
     title = f"{_name(rows[0])}\n{len(rows):,} explanations by {drawable(rows[0]['judge'], 50)}"
     axes.set(xlabel="UMAP 1", ylabel="UMAP 2", xticks=[], yticks=[], title=title)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), markerscale=(25 / area) ** 0.5)
@@ -93,14 +79,14 @@ def _clusters(rows: list[Row]) -> Figure:
 
 
 def _exclusive(rows: list[Row]) -> Figure:
-    """Each row is scaled to its own peak, since features differ in size."""
+    """Draw each chosen feature over the text, scaled to its own peak as features differ in size."""
     n, first = len(rows), rows[0]
     values = np.array([row["contributions"] for row in rows])
     values /= values.max(1, keepdims=True).clip(min=1e-30)
-    explained = any(row["explanation"] for row in rows)
-    figure = Figure(figsize=(max(5.5, 0.16 * n + 2) + 2.6 * explained, 0.15 * n + 2.2))
+    margin = 2.6 if any(row["explanation"] for row in rows) else 0
+    figure = Figure(figsize=(max(5.5, 0.16 * n + 2) + margin, 0.15 * n + 2.2))
     axes = figure.subplots()
-    shades = LinearSegmentedColormap.from_list("", ["white", look(first["arch"]).colour])
+    shades = LinearSegmentedColormap.from_list("", ["white", first["dictionary"].style.colour])
     image = axes.imshow(values, shades, vmin=0, vmax=1, aspect="auto", interpolation="none")
     axes.scatter(range(n), range(n), 3, "black", linewidths=0)
     tokens = [
@@ -115,10 +101,8 @@ def _exclusive(rows: list[Row]) -> Figure:
     ]
     axes.set_yticks(range(n), names, size=7)
     window = first["window_size"]
-    note = f"\nAny code of a {window}-token window draws a band" * (window > 1)
-    axes.set(
-        xlabel="token", ylabel="feature that the dotted token claims", title=_name(first) + note
-    )
+    note = f"\nAny code of a {window}-token window draws a band" if window > 1 else ""
+    axes.set(xlabel="token", ylabel="the dotted token's own feature", title=_name(first) + note)
     figure.colorbar(image, label="decoder contribution, as a share of the row's peak", aspect=40)
     return figure
 
@@ -127,31 +111,28 @@ def _shapes(rows: list[Row]) -> Figure:
     figure, first = Figure(figsize=(5.6, 4.4)), rows[0]
     axes, window = figure.subplots(), first["window_size"]
     x, y = np.array([(row["span"], row["survival"]) for row in rows], float).T
-    axes.scatter(x, y, 6, look(first["arch"]).colour, alpha=0.5, linewidths=0, rasterized=True)
+    axes.scatter(
+        x, y, 6, first["dictionary"].style.colour, alpha=0.5, linewidths=0, rasterized=True
+    )
     for height, style, label in (
         (1 / window, "--", f"needs one token in one slot (1/{window})"),
         (first["untrained_survival"], ":", "mean when untrained"),
     ):
-        axes.axhline(height, ls=style, label=label, color=CONTROL_COLOUR, linewidth=0.9)
-    axes.set(
-        xlim=(0.9, window + 0.1), ylim=(0, 1.02), title=f"{_name(first)}\n{len(rows):,} features"
-    )
+        if height is not None:
+            axes.axhline(height, ls=style, label=label, color=CONTROL_COLOUR, linewidth=0.9)
+    axes.set_title(f"{_name(first)}\n{len(rows):,} features")
+    axes.set(xlim=(0.9, window + 0.1), ylim=(0, 1.02))
     axes.set(xlabel="effective span (positions)", ylabel="share of activation surviving a shuffle")
     figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 
-def _each(name: str, sql: str, key: str, figure: Callable[[list[Row]], Figure]) -> Plot:
-    def draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:
-        for _, group in groupby(rows, key=lambda row: row[key]):
-            mark_smoke(drawn := figure(own := list(group)), own)
-            yield own[0]["run"], drawn
-
-    return Plot(name, sql, draw)
+def _by(column: str, rows: list[Row]) -> Parts:
+    return [(own[0]["run"], own) for own in grouped(rows, column)]
 
 
-FEATURES = [
-    _each("span-survival", _SHAPES, "eval_id", _shapes),
-    _each("figure-16", _CLUSTERS, "eval_id", _clusters),
-    _each("figure-17", _EXCLUSIVE, "text_id", _exclusive),
+PLOTS = [
+    Plot("span-survival", ["features"], _SHAPES, _shapes, partial(_by, "eval_id")),
+    Plot("figure-16", ["features"], _CLUSTERS, _clusters, partial(_by, "eval_id")),
+    Plot("figure-17", ["features"], _EXCLUSIVE, _exclusive, partial(_by, "text_id")),
 ]

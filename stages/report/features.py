@@ -1,20 +1,31 @@
-"""The features that an evaluation has found, with texts on which they fire."""
+"""Tables of features: those that an evaluation has found, and all that is known of one."""
 
 import shlex
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
-from stages.table import Table
-from store import Store, Work
-
-Row = dict[str, Any]
+from stages.report.variants import Row
+from stages.table import Listing, Table, table_of, visible
+from store import Store
+from tempbench.errors import require
 
 RUNS, TOP, CHARACTERS = 3, 5, 110
 
+TABLE_1 = Listing(
+    "table-1",
+    "Table 1: the features that most separate rejected from chosen responses (model-labelled)",
+    """\
+SELECT run, data, rank, feature, length_r, delta AS rejected_minus_chosen,
+       explanation AS label, judge
+FROM preference_features
+LEFT JOIN (SELECT * EXCLUDE (run) FROM explanations WHERE latest) USING (eval_id, feature)
+WHERE rank <= 5
+ORDER BY data, settings, run, eval_id, rank
+""",
+)
 _BEST_RUNS = f"""
 SELECT run, eval_id FROM leaderboard
-WHERE list_contains(?, eval_id) AND metric IN ('auc_bar', 'semantic_mass')
+WHERE list_contains(?::VARCHAR[], eval_id) AND metric IN ('auc_bar', 'semantic_mass')
     AND task IS NULL AND control IS NULL
 ORDER BY value DESC, run LIMIT {RUNS}
 """
@@ -33,15 +44,43 @@ JOIN feature_examples e USING (eval_id, feature)
 WHERE eval_id = ? AND p.rank <= {TOP} AND e.rank = 1
 ORDER BY p.rank
 """
+_STATISTICS = """
+SELECT eval_id, max(feature) AS last FROM features JOIN work ON key = eval_id
+WHERE facts ->> 'run' = ? GROUP BY eval_id, asked ORDER BY asked DESC LIMIT 1
+"""
+_ONE = "WHERE eval_id = ? AND feature = ?"
+_OF_RUN = "WHERE eval_id IN (SELECT eval_id FROM evaluations WHERE run_id = ?) AND feature = ?"
+_SUMMARY = f"SELECT rate, span, survival, explanation, safety, judge FROM features {_ONE}"
+_PROFILE = f"""
+SELECT generate_subscripts(profile, 1) - 1 AS slot, round(unnest(profile)::DOUBLE, 3) AS share
+FROM features {_ONE} ORDER BY slot
+"""
+_WINDOWS = f"""
+SELECT rank, round(activation::DOUBLE, 3) AS activation,
+       concat(before, '⟦', focus, '⟧', after) AS text
+FROM feature_windows {_ONE} ORDER BY rank
+"""
+_LABELS = f"""
+SELECT task AS label, sign, rank, auc, data FROM probe_features {_OF_RUN} ORDER BY auc DESC, task
+"""
+_GAPS = f"""
+SELECT rank, delta AS "Δμ", length_r AS "r with length", tier, data
+FROM preference_features {_OF_RUN} ORDER BY data, rank
+"""
+_NOTES = {
+    _SUMMARY: "rate is the share of windows that it fires in, span the positions that it "
+    "effectively writes to, and survival the share of its activation left after a shuffle. "
+    "`tempbench judge explain` writes explanations.",
+    _PROFILE: "The share of its squared norm in each slot, from the earliest position or layer.",
+    _WINDOWS: "The window is between ⟦ and ⟧.",
+    _LABELS: "With sign 1 it rises with the label. auc is its own, on held-out rows.",
+    _GAPS: "Δμ is its mean on rejected responses less that on chosen ones.",
+}
 
 
 def _line(text: str | None) -> str:
     line = " ".join((text or "").split())
     return line if len(line) <= CHARACTERS else line[: CHARACTERS - 1] + "…"
-
-
-def _best_runs(store: Store, evaluations: Sequence[Work]) -> list[Row]:
-    return store.select(_BEST_RUNS, [work.key for work in evaluations]) if evaluations else []
 
 
 def steer_command(run: str, feature: int) -> str:
@@ -74,16 +113,53 @@ def _preference(run: str, rows: list[Row]) -> Table:
     return Table(headings, lines, f"Top features in {run}", [note])
 
 
-def found_features(store: Store, suite: str, evaluations: Sequence[Work]) -> list[Table]:
-    """A table for each of the best few runs, if the suite ranks features."""
+def found_features(store: Store, suite: str, eval_ids: Sequence[str]) -> list[Table]:
+    """Tabulate the top features of the best few of these evaluations, if the suite ranks any."""
     sql, table = (_PROBING, _probing) if suite == "probing" else (_PREFERENCE, _preference)
-    runs = _best_runs(store, evaluations)
+    runs = store.select(_BEST_RUNS, list(eval_ids)) if eval_ids else []
     return [table(row["run"], store.select(sql, row["eval_id"])) for row in runs]
 
 
-def best_feature(store: Store, evaluations: Sequence[Work]) -> tuple[str, int] | None:
-    """The best run on probing, and the one of its labels' features that has the highest AUC."""
-    runs = _best_runs(store, evaluations)[:1]
-    rows = [row for run in runs for row in store.select(_PROBING, run["eval_id"])]
+def best_feature(store: Store, eval_ids: Sequence[str]) -> tuple[str, int] | None:
+    """Name the best of these runs on probing, and its label feature with the highest AUC."""
+    runs = store.select(_BEST_RUNS, list(eval_ids)) if eval_ids else []
+    rows = store.select(_PROBING, runs[0]["eval_id"]) if runs else []
     best = max(rows, key=lambda row: row["auc"], default=None)
     return (best["run"], best["feature"]) if best else None
+
+
+def describe_feature(store: Store, run_key: str, feature: int) -> list[Table]:
+    """Tabulate a feature's statistics, decoder profile, top windows, labels and preference rank.
+
+    A table with no rows has a note that names the command which would fill it.
+    """
+    [run] = store.select("SELECT name FROM work WHERE key = ?", run_key)
+    name = run["name"]
+    require(feature >= 0, f"Features are numbered from 0, so {name} has no feature {feature}.")
+    eval_id = None
+    for row in store.select(_STATISTICS, run_key):
+        eval_id = row["eval_id"]
+        require(feature <= row["last"], f"{name} has features 0 to {row['last']}, not {feature}.")
+
+    features, probing, preference = (
+        f"`{shlex.join(['tempbench', 'eval', suite, name])}`"
+        for suite in ("features", "probing", "preference")
+    )
+    collect = f"Not collected yet; {features} does that."
+    no_profile = "This dictionary has no decoder." if eval_id else collect
+    no_windows = f"It fired on none of the text that {features} read." if eval_id else collect
+    no_labels = f"No probe has chosen it; {probing} with --data tries your own labels."
+    no_rank = f"It is not among the top features of {preference}, or that has not run."
+
+    def table(title: str, sql: str, key: str | None, if_empty: str) -> Table:
+        rows = store.select(sql, key, feature)
+        shown = [row | {"text": visible(row["text"])} if "text" in row else row for row in rows]
+        return table_of(shown, title, _NOTES[sql] if rows else if_empty)
+
+    return [
+        table(f"Feature {feature} of {name}", _SUMMARY, eval_id, collect),
+        table("Decoder profile", _PROFILE, eval_id, no_profile),
+        table("Top windows", _WINDOWS, eval_id, no_windows),
+        table("Labels that it predicts", _LABELS, run_key, no_labels),
+        table("Preference", _GAPS, run_key, no_rank),
+    ]

@@ -1,12 +1,11 @@
 """Figure 13 of the paper: held-out scores over training, for each cache."""
 
-from collections.abc import Iterator
 from itertools import groupby
 
 from matplotlib.figure import Figure
 
-from stages.report.figures import Plot, Row, drawable, look, mark_smoke, without_smoke
-from stages.report.readouts import DASHES, variant_labels
+from stages.report.figures import DASHES, Parts, Plot, drawable, grouped, series
+from stages.report.variants import Row
 
 SQL = """\
 SELECT cache, r.arch, r.variant, smoke, run, r.seed, step, nmse, c.l0, dead
@@ -20,19 +19,18 @@ MOST_VARIANTS = 12
 
 
 def _figure(rows: list[Row]) -> Figure:
-    runs = [list(points) for _, points in groupby(rows, lambda row: row["run"])]
-    runs.sort(key=lambda points: look(points[0]["arch"]).order)
-    figure, labels = Figure(figsize=(11, 3.8)), variant_labels([points[0] for points in runs])
-    panels, lines, few = figure.subplots(1, 3), {}, len(labels) <= MOST_VARIANTS
-    for points in runs:
-        arch, variant, style = points[0]["arch"], points[0]["variant"], look(points[0]["arch"])
-        siblings = sorted(other for other in labels if other.split()[0] == arch)
-        dashes = DASHES[siblings.index(variant) % len(DASHES) * few]
+    figure, variants = Figure(figsize=(11, 3.8)), series(rows)
+    panels, lines = figure.subplots(1, 3), {}
+    few = len(variants) <= MOST_VARIANTS
+    for i, (label, style, _, _, own) in enumerate(variants):
+        earlier = sum(other.style == style for other in variants[:i]) if few else 0
         pen = {"color": style.colour, "marker": style.marker, "ms": 4, "markevery": [-1]}
-        for axes, name in zip(panels, PANELS, strict=True):
-            x, y = ([point[column] for point in points] for column in ("step", name))
-            [line] = axes.plot(x, y, ls=dashes, lw=1.2 if few else 0.5, **pen)
-            lines[labels[variant] if few else style.label] = line
+        pen |= {"ls": DASHES[earlier % len(DASHES)], "lw": 1.2 if few else 0.5}
+        for _, run in groupby(own, lambda row: row["run"]):
+            steps, *curves = zip(*([row[n] for n in ("step", *PANELS)] for row in run), strict=True)
+            for axes, curve in zip(panels, curves, strict=True):
+                [line] = axes.plot(steps, curve, **pen)
+            lines[label if few else drawable(style.label)] = line
     for axes, (name, label) in zip(panels, PANELS.items(), strict=True):
         values = [row[name] or 0 for row in rows]
         axes.set(xlabel="step", ylabel=label, xlim=(0, None))
@@ -46,14 +44,12 @@ def _figure(rows: list[Row]) -> Figure:
             axes.set_ylim(0, 1.1 * max(values) or 1)
     about = f"Cache {drawable(rows[0]['cache'])}; one line for each run"
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, title=about)
-    mark_smoke(figure, rows)
     return figure
 
 
-def _draw(rows: list[Row]) -> Iterator[tuple[str, Figure]]:
-    caches = {cache: list(group) for cache, group in groupby(rows, lambda row: row["cache"])}
-    for cache, own in caches.items():
-        yield cache if len(caches) > 1 else "", _figure(without_smoke(own))
+def _split(rows: list[Row]) -> Parts:
+    caches = grouped(rows, "cache")
+    return [(own[0]["cache"] if len(caches) > 1 else "", own) for own in caches]
 
 
-FIGURE_13 = Plot("figure-13", SQL, _draw)
+FIGURE_13 = Plot("figure-13", [], SQL, _figure, _split)

@@ -1,9 +1,6 @@
 """Figures 3, 4b, 5b, 6, 7 and 10 and Table 2 of the paper: one of each for every leaderboard."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,75 +8,41 @@ from matplotlib.figure import Figure
 
 from stages.report.figures import (
     CONTROL_COLOUR,
+    DASHES,
     Plot,
-    Row,
-    captioned,
+    Series,
     drawable,
-    look,
-    without_smoke,
+    leaderboard_plot,
+    series,
+    whisker,
 )
-from stages.report.leaderboards import COMPARABLE, short_labels, spread, title
+from stages.report.leaderboards import COMPARABLE, spread
+from stages.report.variants import Style
 from stages.table import Table
 
 TIERS = {"semantic": "#009E73", "mixed": "#BBBBBB", "length_spurious": "#D55E00"}
 LINES = {"raw": "--", "prior": ":"}
-DASHES = ("-", "-.", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)))
 MOST_TASKS = 60
 
 
-class Entry(NamedTuple):
-    """A variant, a variant's control, or a control that needs no dictionary."""
-
-    label: str
-    colour: str
-    arch: str | None
-    control: str | None
-    rows: list[Row]
-
-    def where(self, metric: str) -> list[Row]:
-        return [row for row in self.rows if row["metric"] == metric]
-
-
-def variant_labels(rows: Sequence[Row]) -> dict[str, str]:
-    """An architecture's name, with whatever settings tell its variants apart."""
-    labels: dict[str, str] = {}
-    for arch in {row["arch"] for row in rows if row["arch"]}:
-        own, _ = short_labels({row["variant"] for row in rows if row["arch"] == arch})
-        labels |= {v: look(arch).label + text.removeprefix(arch) for v, text in own.items()}
-    return labels
-
-
-def _entries(rows: list[Row]) -> list[Entry]:
-    labels, entries = variant_labels(rows), []
-    for (variant, control), group in groupby(rows, lambda row: (row["variant"], row["control"])):
-        own = list(group)
-        arch, label = own[0]["arch"], ", ".join(filter(None, [labels.get(variant), control]))
-        colour = look(arch).colour if arch else CONTROL_COLOUR
-        entries.append(Entry(label, colour, arch, control, own))
-    return sorted(entries, key=lambda e: (not e.arch, e.arch and look(e.arch).order))
-
-
-def _bars(axes: Axes, entries: list[Entry], metric: str, label: str, base: float = 0) -> None:
-    """A bar for each dictionary, a mark for its own control, and a line for each other control."""
-    places: dict[str, int] = {}
+def _bars(axes: Axes, entries: list[Series], metric: str, label: str, base: float = 0) -> None:
+    """Draw a bar for each dictionary, a mark for its own control, and a line for other controls."""
+    names = {e.variant: e.label for e in entries if not e.control and e.where(metric)}
+    places = {variant: y for y, variant in enumerate(names)}
     for e in entries:
         for row in e.where(metric):
-            mean = row["mean"]
-            if not e.arch:
-                style = LINES[row["control"]]
-                axes.axvline(mean, color=e.colour, ls=style, lw=1, label=f"{e.label}: {mean:.3f}")
-                continue
-            y = places.setdefault(row["variant"], len(places))
-            if e.control:
+            mean, y = row["mean"], places.get(e.variant)
+            if not e.variant:
+                style, text = LINES.get(row["control"], "-."), f"{e.label}: {mean:.3f}"
+                axes.axvline(mean, color=CONTROL_COLOUR, ls=style, lw=1, label=text)
+            elif y is not None and e.control:
                 marker = "s" if e.control == "pooled" else "o"
                 axes.plot(mean, y, marker, mfc="white", mec="black", ms=5, label=e.control)
-            else:
-                whisker = [[max(0, mean - row["low"])], [max(0, row["high"] - mean)]]
-                axes.barh(y, mean - base, 0.7, base, xerr=whisker, color=e.colour)
+            elif y is not None:
+                axes.barh(y, mean - base, 0.7, base, xerr=whisker(row), color=e.style.colour)
                 axes.text(1.01, y, f"{mean:.3f}", va="center", transform=axes.get_yaxis_transform())
-    labels = variant_labels([row for e in entries for row in e.rows])
-    axes.set_yticks(list(places.values()), [labels[variant] for variant in places])
-    axes.set(xlabel=label, ylim=(len(places) - 0.4, -0.6))
+    axes.set_yticks(range(len(names)), names.values())
+    axes.set(xlabel=label, ylim=(len(names) - 0.4, -0.6))
     _legend(axes)
 
 
@@ -89,53 +52,58 @@ def _legend(axes: Axes) -> None:
     axes.legend(unique.values(), unique, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
 
 
-def _curves(axes: Axes, entries: list[Entry]) -> None:
-    seen: list[str] = []
+def _curves(axes: Axes, entries: list[Series]) -> None:
+    seen: list[Style] = []
     for e in entries:
         x, mean, low, high = (
             [r[n] for r in e.where("auc")] for n in ("budget", "mean", "low", "high")
         )
-        if not e.arch:
-            axes.plot(x, mean, "--", color=e.colour, label=e.label)
+        colour = e.style.colour
+        if not e.variant:
+            axes.plot(x, mean, ls=LINES.get(e.label, "-."), color=colour, label=e.label)
         elif e.control:
-            axes.plot(x, mean, ":", color=e.colour, lw=0.9)
+            axes.plot(x, mean, ":", color=colour, lw=0.9)
         else:
-            style, marker = DASHES[seen.count(e.arch) % len(DASHES)], look(e.arch).marker
-            axes.plot(x, mean, ls=style, marker=marker, ms=4, color=e.colour, label=e.label)
-            axes.fill_between(x, low, high, color=e.colour, alpha=0.2, lw=0)
-            seen.append(e.arch)
+            dashes = DASHES[seen.count(e.style) % len(DASHES)]
+            axes.plot(x, mean, ls=dashes, marker=e.style.marker, ms=4, color=colour, label=e.label)
+            axes.fill_between(x, low, high, color=colour, alpha=0.2, lw=0)
+            seen.append(e.style)
     axes.plot([], [], ":", color=CONTROL_COLOUR, lw=0.9, label="untrained")
     axes.set_xscale("log", base=2)
-    axes.set_xticks(x, map(str, x))
+    budgets = sorted({row["budget"] for e in entries for row in e.where("auc")})
+    axes.set_xticks(budgets, map(str, budgets))
     axes.set(xlabel="probe features", ylabel="mean ROC-AUC")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def _blank(entries: list[Entry], width: float) -> Figure:
+def _blank(entries: list[Series], width: float) -> Figure:
     return Figure(figsize=(width, max(3.6, 2 + 0.3 * sum(not e.control for e in entries))))
 
 
-def _figure_3(entries: list[Entry]) -> Figure:
-    """As in the paper, TFA is left out of the curves, for scale."""
+def _figure_3(entries: list[Series]) -> Figure:
     bars, curves = (figure := _blank(entries, 11)).subplots(1, 2)
     _bars(bars, entries, "auc_bar", "mean ROC-AUC over 5 to 640 features (equation 1)", base=0.5)
-    _curves(curves, [e for e in entries if e.arch not in ("tfa", "tfa-pos")])
+    # As in the paper, TFA is left out of the curves, for scale.
+    _curves(curves, [e for e in entries if e.rows[0]["arch"] not in ("tfa", "tfa-pos")])
     return figure
 
 
-def _figure_6(entries: list[Entry]) -> Figure:
-    entries = [e for e in entries if not (e.arch and e.control)]
-    entries.sort(key=lambda e: (not e.arch, -np.mean([row["mean"] for row in e.rows])))
+def _figure_6(entries: list[Series]) -> Figure:
+    entries = [e for e in entries if not (e.variant and e.control)]
+    entries.sort(key=lambda e: (not e.variant, -np.mean([row["mean"] for row in e.rows])))
     tasks = sorted({row["task"] for row in entries[0].rows})
     cut = f" (the first {MOST_TASKS} of {len(tasks)} tasks)" if len(tasks) > MOST_TASKS else ""
-    tasks, cells = tasks[:MOST_TASKS], [{r["task"]: r["mean"] for r in e.rows} for e in entries]
-    values = np.array([[own.get(task, np.nan) for task in tasks] for own in cells])
+    tasks = tasks[:MOST_TASKS]
+    means = [{row["task"]: row["mean"] for row in e.rows} for e in entries]
+    values = np.array([[own.get(task, np.nan) for task in tasks] for own in means])
     figure = Figure(figsize=(4.5 + 0.34 * len(tasks), 2 + 0.28 * len(entries)))
     axes = figure.subplots()
     axes.imshow(values, cmap="Blues", vmin=0.5, vmax=1, aspect="auto")
     for (y, x), value in np.ndenumerate(values):
-        colour, text = "white" if value > 0.8 else "black", f"{value:.2f}".removeprefix("0")
-        axes.text(x, y, text, ha="center", va="center", size=7, color=colour)
+        colour = "white" if value > 0.8 else "black"
+        axes.text(
+            x, y, f"{value:.2f}".removeprefix("0"), ha="center", va="center", size=7, color=colour
+        )
     ticks = [drawable(task, 40) for task in tasks]
     axes.set_xticks(range(len(tasks)), ticks, rotation=45, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(entries)), [e.label for e in entries])
@@ -143,26 +111,26 @@ def _figure_6(entries: list[Entry]) -> Figure:
     return figure
 
 
-def _figure_7(entries: list[Entry]) -> Figure:
+def _figure_7(entries: list[Series]) -> Figure:
     _curves((figure := _blank(entries, 7)).subplots(), entries)
     return figure
 
 
-def _detection(entries: list[Entry]) -> Figure:
+def _detection(entries: list[Series]) -> Figure:
     label = f"PR-AUC at S = {entries[0].rows[0]['budget']}"
     _bars((figure := _blank(entries, 6)).subplots(), entries, "pr_auc", label)
     return figure
 
 
-def _table_2(entries: list[Entry]) -> Table:
-    cells = [{(r["metric"], r["budget"]): spread(r) for r in e.rows} for e in entries]
-    columns = sorted({column for own in cells for column in own})
+def _table_2(entries: list[Series]) -> Table:
+    scores = [{(r["metric"], r["budget"]): spread(r) for r in e.rows} for e in entries]
+    columns = sorted({column for own in scores for column in own})
     names = [f"{metric.upper().replace('_', '-')}, S = {budget}" for metric, budget in columns]
-    lines = [[e.label, *map(own.get, columns)] for e, own in zip(entries, cells, strict=True)]
+    lines = [[e.label, *map(own.get, columns)] for e, own in zip(entries, scores, strict=True)]
     return Table(["dictionary or control", *names], lines, "Table 2: detection with S features")
 
 
-def _figure_10(entries: list[Entry]) -> Figure:
+def _figure_10(entries: list[Series]) -> Figure:
     tiers, mass = (figure := _blank(entries, 10)).subplots(1, 2)
     trained = [e for e in entries if not e.control and e.where("semantic_mass")]
     left = np.zeros(len(trained))
@@ -179,41 +147,27 @@ def _figure_10(entries: list[Entry]) -> Figure:
     return figure
 
 
-_Maker = Callable[[list[Entry]], Figure | Table]
-
-
-def _draw(make: _Maker, rows: list[Row]) -> Iterator[tuple[str, Figure | Table]]:
-    boards = [
-        without_smoke(list(g)) for _, g in groupby(rows, lambda r: [r[n] for n in COMPARABLE])
-    ]
-    boards = [board for board in boards if any(row["arch"] for row in board)]
-    for board in boards:
-        seeds = " or ".join(map(str, sorted({row["seeds"] for row in board if row["arch"]})))
-        over = "One seed" if seeds == "1" else f"Means over {seeds} seeds, with their range"
-        made = captioned(make(_entries(board)), f"{title(board[0])}. {over}.", board)
-        partial_panel = board[0]["data"].startswith("PARTIAL")
-        yield board[0]["data"] if len(boards) > 1 or partial_panel else "", made
-
-
-def _plot(name: str, make: _Maker, suite: str, condition: str) -> Plot:
-    board = ", ".join(COMPARABLE)
+def _plot(
+    name: str, draw: Callable[[list[Series]], Figure | Table], suite: str, condition: str
+) -> Plot:
     sql = f"""\
-SELECT {board},
+SELECT {", ".join(COMPARABLE)},
        arch, variant, smoke, control, task, metric, budget, mean, low, high, seeds
 FROM summary
 WHERE suite = '{suite}' AND mean IS NOT NULL AND {condition}
-ORDER BY {board},
+ORDER BY {", ".join(COMPARABLE)},
          variant, control NULLS FIRST, task, metric, budget
 """
-    return Plot(name, sql, partial(_draw, make))
+    return leaderboard_plot(name, suite, sql, lambda rows: draw(series(rows)), "{data}")
 
 
 _MEANS = "task IS NULL AND coalesce(budget, 5) >= 5"
+_TASKS = "metric = 'auc' AND task != 'all tasks' AND budget = 160"
 PLOTS = [
     _plot("figure-3", _figure_3, "probing", _MEANS),
     _plot("figure-4b", _detection, "backtracking", "metric = 'pr_auc' AND budget = 8"),
     _plot("figure-5b", _detection, "misalignment", "metric = 'pr_auc' AND budget = 16"),
-    _plot("figure-6", _figure_6, "probing", "task != 'all tasks' AND budget = 160"),
+    _plot("figure-6", _figure_6, "probing", _TASKS),
     _plot("figure-7", _figure_7, "probing", _MEANS),
     _plot("figure-10", _figure_10, "preference", "task IS NULL"),
     _plot("table-2", _table_2, "backtracking", "metric IN ('pr_auc', 'roc_auc')"),

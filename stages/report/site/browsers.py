@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stages.report.figures import Row, look
+from stages.report.variants import Row, Variants
 from store import Store
 
-_SURVEYS = """
-SELECT eval_id, run, arch, window_size, e.model, e.layer, data, settings, smoke
+_EVALUATIONS = """
+SELECT eval_id, run, variant, window_size, e.model, e.layer, data, settings, smoke
 FROM evaluations e JOIN runs USING (run)
 WHERE NOT superseded AND eval_id IN (SELECT key FROM feature_rows)
 ORDER BY window_size = 1, run, settings
@@ -77,6 +77,8 @@ ORDER BY s.round, s.feature, s.draw, s.magnitude, s.round_id, s.position
 
 
 class Choice(NamedTuple):
+    """An entry of a page's menu, with the data that the page loads for it."""
+
     label: str
     json: str
 
@@ -86,32 +88,30 @@ class Choice(NamedTuple):
         return f"receive(JSON.parse({json.dumps(self.json)}));\n"
 
 
-def features(store: Store) -> Iterator[Choice]:
-    for survey in store.select(_SURVEYS):
-        key, style = survey["eval_id"], look(survey["arch"])
+def features(store: Store, variants: Variants) -> Iterator[Choice]:
+    for evaluation in variants.select(_EVALUATIONS):
+        key, style = evaluation["eval_id"], evaluation.pop("dictionary").style
         texts = {row["sequence"]: row["tokens"] for row in store.select(_TEXTS, key)}
-        about = json.dumps(survey | {"arch": style.label, "colour": style.colour})
-        rows = ",".join(row["json"] for row in store.select(_FEATURES, key, survey["run"]))
+        about = json.dumps(evaluation | {"arch": style.label, "colour": style.colour})
+        rows = ",".join(row["json"] for row in store.select(_FEATURES, key, evaluation["run"]))
         yield Choice(
-            f"{survey['run']} {survey['settings']}".strip(),
+            f"{evaluation['run']} {evaluation['settings']}".strip(),
             f'{{"about":{about},"texts":{json.dumps(texts)},"features":[{rows}]}}',
         )
 
 
-def _cell(row: Row) -> str:
+def _setting(row: Row) -> str:
     direction = f"feature {row['feature']}" if row["draw"] is None else f"random {row['draw']}"
     return f"{direction} at {row['magnitude']:+g} ({row['round']})"
 
 
 def generations(store: Store) -> Iterator[Choice]:
-    """Prompts and baselines recur in every cell, so each text is written once."""
-    for arm in store.select(_STEERED):
-        rows, texts = (
-            store.select(_PAIRS, arm["study"], arm["rounds"], arm["run"]),
-            dict[Any, int](),
-        )
+    """Yield each study's steered and unsteered texts. Many recur, so each is written once."""
+    for study in store.select(_STEERED):
+        rows = store.select(_PAIRS, study["study"], study["rounds"], study["run"])
+        texts: dict[str | None, int] = {}
         for row in rows:
             row |= {n: texts.setdefault(row[n], len(texts)) for n in ("prompt", "text", "plain")}
-        cells = [{"name": name, "pairs": list(pairs)} for name, pairs in groupby(rows, _cell)]
-        label = f"{arm['study']}: {arm['run'] or 'random directions'} on {arm['model']}"
-        yield Choice(label, json.dumps({"texts": list(texts), "cells": cells}))
+        settings = [{"name": name, "pairs": list(pairs)} for name, pairs in groupby(rows, _setting)]
+        label = f"{study['study']}: {study['run'] or 'random directions'} on {study['model']}"
+        yield Choice(label, json.dumps({"texts": list(texts), "settings": settings}))

@@ -7,14 +7,14 @@ from pathlib import Path
 from stages.jobs.progress import log
 from tempbench.errors import require
 
-LEDGER = ".tempbench-report"
+MANIFEST = ".tempbench-report"
 """Lists the files that reports have written to a folder. Only those are ever replaced."""
 
 
 def publish(draft: Path, out: Path) -> None:
     names = {path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file()}
-    ledger = out / LEDGER
-    ours = set(ledger.read_text("utf-8").splitlines()) if ledger.exists() else set()
+    manifest = out / MANIFEST
+    ours = set(manifest.read_text("utf-8").splitlines()) if manifest.exists() else set()
     taken = sorted(name for name in names - ours if os.path.lexists(out / name))
     require(
         not taken,
@@ -23,7 +23,7 @@ def publish(draft: Path, out: Path) -> None:
     )
     stale = sorted(name for name in ours - names if (out / name).exists())
     out.mkdir(parents=True, exist_ok=True)
-    ledger.write_text("".join(f"{name}\n" for name in sorted([*names, *stale])), "utf-8")
+    manifest.write_text("".join(f"{name}\n" for name in sorted([*names, *stale])), "utf-8")
     for name in sorted(names, key=lambda name: name.endswith(".html")):  # pages after their parts
         (out / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(draft / name, out / name)

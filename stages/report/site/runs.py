@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from stages.report.export import Listing
-from stages.report.figures import Row
+from stages.report.variants import Row
+from stages.table import Listing
 from store import Store
 
 RUNS = Listing(
@@ -20,20 +20,20 @@ ORDER BY cache, variant, seed
 _PROVENANCE = """
 SELECT run, run_id, r.status, r.error, r.config, variant, r.device, precision, tokens_seen,
        r.version, strftime(r.created_at, '%Y-%m-%d %H:%M UTC') AS started, r.path, cache,
-       w.facts AS cache_facts, w.config AS cache_config
+       w.facts AS cache_metadata, w.config AS cache_config
 FROM runs r JOIN caches USING (cache) JOIN work w ON key = cache_id
 ORDER BY cache, variant, seed
 """
 
 
 def provenance(store: Store) -> Iterator[tuple[str, dict[str, Row]]]:
-    """Each run's name, with groups of facts about it."""
+    """Yield each run's name, with its provenance, config and cache under those headings."""
     for row in store.select(_PROVENANCE):
-        config, facts, cache = (
-            json.loads(row.pop(n)) for n in ("config", "cache_facts", "cache_config")
+        config, metadata, cache = (
+            json.loads(row.pop(n)) for n in ("config", "cache_metadata", "cache_config")
         )
-        sources = {name: facts.get(name) for name in ("source", "adapter")}
+        sources = {name: metadata.get(name) for name in ("source", "adapter")}
         cache |= {name: "{name} at {revision}".format(**s) for name, s in sources.items() if s}
-        cache |= {name: facts.get(name) for name in ("data", "contents", "sequences", "tokens")}
+        cache |= {name: metadata.get(name) for name in ("data", "contents", "sequences", "tokens")}
         groups = {name: value for name, value in config.items() if isinstance(value, dict)}
         yield row.pop("run"), {"provenance": row, **groups, "cache": cache}

@@ -25,9 +25,9 @@ function pair(p) {
   );
 }
 
-$("cell").onchange = () => paginate(data.cells[$("cell").selectedIndex].pairs, 10, pair);
+$("setting").onchange = () => paginate(data.settings[$("setting").selectedIndex].pairs, 10, pair);
 follow((received) => {
   data = received;
-  $("cell").replaceChildren(...data.cells.map((cell) => make("option", "", cell.name)));
-  $("cell").onchange();
+  $("setting").replaceChildren(...data.settings.map((own) => make("option", "", own.name)));
+  $("setting").onchange();
 });

@@ -1,0 +1,271 @@
+"""Every figure, really rendered, from the 0.1.0 store and rows inserted beside its own."""
+
+import html
+import json
+import re
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import duckdb
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+from matplotlib.text import Text
+
+from stages import descriptions
+from stages.report import site
+from stages.report.features import describe_feature
+from stages.report.leaderboards import leaderboards
+from stages.table import Table
+from store import Store
+from tempbench import InputError
+from tempbench.evals.description import Column, Description, Metric
+from tempbench.shipped import shipped
+
+OWN = "_my <b>net</b> $x^$ k=1"
+"""The architecture of a user's own subclass."""
+ODD = "it's/../new"
+"""A suite that nobody describes."""
+LOSS = Description(
+    name="loss",
+    title="A new loss",
+    about="A suite that only the store knows.",
+    metrics={
+        "error": Metric("How wrong it is.", "lower"),
+        "n": Metric("Rows.", "neither", "count"),
+    },
+    columns=[Column("error"), Column("n")],
+    controls={"guess": "A blind guess."},
+    overview_score=Column("error"),
+)
+
+
+class Rows:
+    """Inserts runs and scores as the stages of 0.1.0 would, before the store is migrated."""
+
+    def __init__(self, db):
+        self.db = db
+
+    def one(self, sql, *parameters):
+        return self.db.execute(sql, parameters).fetchone()[0]
+
+    def work(self, kind, name, config, metadata):
+        key = f"{self.one('SELECT count(*) FROM work'):016x}"
+        self.db.execute(
+            "INSERT INTO work (key, kind, name, default_name, status, config, facts, inputs, total,"
+            " version, created_at, asked) VALUES ($1, $2, $3, $3, 'done', $4, $5, '[]', 0, '0.1.0',"
+            " '2026-01-01', (SELECT max(asked) + 1 FROM work))",
+            [key, kind, name, json.dumps(config), json.dumps(metadata)],
+        )
+        return key
+
+    def run(self, name, arch, cache, layer, k_pos=None, seed=None):
+        options = f"source={name}" if seed is None else f"k_pos={k_pos} d_sae=12 steps=5000"
+        config = {
+            "dictionary": {"window": 1, "k_pos": k_pos, "d_sae": 12, "layer": layer},
+            "training": {} if seed is None else {"seed": seed, "steps": 5000},
+        }
+        variant = f"{arch.split()[0]} {options} method=1 cache={cache}"
+        metadata = {"arch": arch, "cache": cache, "variant": variant, "smoke": False}
+        return self.work("run", name, config, metadata)
+
+    def scores(self, suite, run, cache, layer, *scores):
+        """Each score is (metric, value, budget, control). A suite's protocol is the old store's."""
+        sql = "FROM evaluations WHERE suite = ? AND settings NOT LIKE 'steered%'"
+        old = self.db.execute(f"SELECT protocol, data {sql}", [suite]).fetchone()
+        protocol, data = old or (suite, "made up")
+        metadata = {"suite": suite, "run": run, "cache": cache, "layer": layer, "data": data}
+        metadata |= {"settings": "", "protocol": protocol, "question": f"{suite} {run}"}
+        key = self.work("evaluation", f"{suite} {run}", {}, metadata)
+        sql = "INSERT INTO scores (key, metric, value, budget, control) VALUES (?, ?, ?, ?, ?)"
+        self.db.executemany(sql, [[key, *score, None, None][:5] for score in scores])
+
+
+def add_rows(db):
+    rows = Rows(db)
+    text, toy = (
+        rows.one("SELECT cache_id FROM caches WHERE (model IS NULL) = ?", synthetic)
+        for synthetic in (False, True)
+    )
+    for name, arch, value in (("left", "imported", 0.3), ("right", "wrapped", 0.4)):
+        run = rows.run(f"toy-{name}", arch, toy, 0)
+        rows.scores("denoising", run, toy, 0, ("r2_global", value))
+    run = rows.run("toy-topk", "topk", toy, 0, 1, 0)
+    scores = {"r2_global": 0.2, "r_global": 0.5, "r_local": 0.8}
+    rows.scores("denoising", run, toy, 0, *scores.items())
+    rows.scores("coupling", run, toy, 0, ("gauc", 0.6), ("eauc", 0.7))
+    rows.scores("coupling", None, toy, 0, ("gauc", 0.9, None, "mean"))
+
+    runs = [
+        rows.run("sae-0", "topk", text, 2, 1, 0),
+        rows.run("sae-1", "topk", text, 2, 1, 1),
+        rows.run("sae-wide", "topk", text, 2, 2, 0),
+        rows.run("mine", OWN, text, 2, 1, 0),
+        rows.run("first", "wrapped", text, 2),
+        rows.run("topk", "wrapped", text, 2),
+    ]
+    for suite, budget in (("backtracking", 8), ("misalignment", 16)):
+        for i, run in enumerate(runs, 1):
+            scores = [("pr_auc", i / 10, budget), ("pr_auc", i / 20, budget, "pooled")]
+            rows.scores(suite, run, text, 2, *scores, ("novel", i))
+        controls = [("pr_auc", 0.06, budget, "prior"), ("pr_auc", 0.65, budget, "oracle")]
+        rows.scores(suite, None, text, 2, *controls)
+    for i, run in enumerate(runs, 1):
+        rows.scores("loss", run, text, 2, ("error", 1 / i), ("n", 40), ("error", 2, None, "guess"))
+    rows.scores(ODD, runs[0], text, 2, ("it's", 0.125), ("it's", 0.5, None, "what"))
+    db.execute(
+        "INSERT INTO cluster_rows SELECT eval_id, i, i % 2 + i / 20, i / 9, nullif(i % 3, 2),"
+        " 'words' FROM evaluations, range(12) t(i) WHERE suite = 'features' AND judge IS NOT NULL"
+    )
+
+
+def unpack(root):
+    with tarfile.open(Path(__file__).with_name("stores") / "0.1.0.tar.xz") as tar:
+        tar.extract("store/tempbench.duckdb", root, filter="data")
+    with duckdb.connect(root / "store/tempbench.duckdb") as db:
+        add_rows(db)
+    return Store(root / "store")
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    store = unpack(tmp_path_factory.mktemp("figures"))
+    descriptions.record(store, LOSS)
+    return store
+
+
+@pytest.fixture(scope="module")
+def report(store):
+    """The site's folder, and the texts in each of its figures."""
+    texts, savefig = {}, Figure.savefig
+
+    def save_small(figure, path):
+        savefig(figure, path, dpi=30)
+        texts[path.stem] = [text.get_text().strip() for text in figure.findobj(Text)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(site, "FORMATS", ["png"])
+        patch.setattr(Figure, "savefig", save_small)
+        site.write_report(store, store.root / "out")
+    return store.root / "out", texts
+
+
+def rows_of(page, section):
+    """The table rows in a section of a page, as lists of text."""
+    part = re.search(f'<section id="{section}.*?</section>', page.read_text(), re.DOTALL)[0]
+    rows = (re.findall("<t[hd][^>]*>(.*?)</t[hd]>", row) for row in part.split("</tr>")[:-1])
+    return [[html.unescape(re.sub("<.*?>", "", cell)) for cell in row] for row in rows]
+
+
+def test_every_plot_is_drawn_and_no_figure_is_blank(report):
+    out, _ = report
+    names = {plot.name for plot in site.PLOTS} | {"figure-1c", "figure-13"}
+    tables = {name for name in names if name.startswith("table")}
+    assert names - tables == set(shipped("report")["captions"])
+    for name in tables:
+        assert (out / f"{name}.md").read_text().count("\n|") > 2, name
+    for name in names - tables:
+        paths = [*out.glob(f"{name}.png"), *out.glob(f"{name}-*.png")]
+        assert paths, name
+        for path in paths:
+            image = imread(path)[..., :3]
+            # The title and the caption alone must not pass.
+            middle = image[len(image) // 5 : -len(image) // 5]
+            assert 0.005 < (middle < 0.9).any(-1).mean() < 0.95, path.name
+
+
+def test_each_outside_dictionary_has_its_own_name(store, report):
+    out, texts = report
+    assert {"toy-left", "toy-right", "TopK SAE"} <= set(texts["figure-2"])
+    assert {"0.30", "0.40"} <= set(texts["figure-2"])
+    names = {"TopK SAE k_pos=1", "TopK SAE k_pos=2", OWN, "first", "topk (wrapped)"}
+    assert names | {"oracle: 0.650"} <= set(texts["figure-4b"])
+    assert {OWN, "first", "topk (wrapped)"} <= set(texts["figure-1c"])
+    head, *rows = rows_of(out / "index.html", "overview")
+    [row] = [dict(zip(head, r, strict=True)) for r in rows if r[0] == "Detecting backtracking"]
+    assert [row[n] for n in ("TopK SAE", OWN, "first", "topk (wrapped)")] == [
+        *("0.300*", "0.400", "0.500", "0.600")
+    ]
+
+
+def test_a_suite_that_only_the_store_describes_gets_its_page(report):
+    out, _ = report
+    head, *rows = rows_of(out / "suite-loss.html", "loss-")
+    assert head == ["dictionary", "seeds", "error", "n"]
+    assert rows[0] == ["topk (wrapped)", "1", "0.167", "40"]
+    assert rows[4][1:3] == ["2", "0.750 (0.500 to 1.000)"]
+    meanings = rows_of(out / "suite-loss.html", "meanings")
+    assert ["error", "lower", "How wrong it is."] in meanings
+    assert ["control: guess", "", "A blind guess."] in meanings
+    [row] = [r for r in rows_of(out / "index.html", "overview") if r[0] == LOSS.title]
+    assert row[1:3] == ["error (lower is better)", "0.333*"]
+
+
+def test_scores_that_nobody_describes_are_shown_plainly(store, report):
+    out, _ = report
+    [page] = out.glob("suite-it*.html")
+    assert [row[-1] for row in rows_of(page, "it-s")] == ["it's", "0.125", "0.500"]
+    assert [ODD, "it's", "0.125"] in [r[:3] for r in rows_of(out / "index.html", "overview")]
+    [table] = leaderboards(store, ["backtracking"])
+    assert table.columns[-1] == "novel"
+
+
+def test_gaps_propose_only_what_can_be_run(report):
+    gaps = rows_of(report[0] / "index.html", "gaps")[1:]
+    trained = {arch for _, _, command in gaps for arch in re.findall(r"train (\S+)", command)}
+    assert trained and trained <= set(shipped("locked_archs"))
+    own = {command for _, name, command in gaps if name in (OWN, "first")}
+    assert own and all(command.startswith("bench.") for command in own)
+
+
+def test_descriptions_are_written_only_when_they_change(tmp_path):
+    store = Store(tmp_path)
+    descriptions.record(store, LOSS)
+    written = (tmp_path / "tempbench.duckdb").stat().st_mtime_ns
+    descriptions.record(store, LOSS)
+    assert (tmp_path / "tempbench.duckdb").stat().st_mtime_ns == written
+    descriptions.record(store, renamed := replace(LOSS, title="Renamed"))
+    assert descriptions.load(store) == [renamed]
+
+
+def test_the_library_describes_all_that_its_suites_scored(store):
+    sql = "FROM leaderboard WHERE eval_id NOT LIKE '00000%' GROUP BY suite, protocol"
+    for row in store.select(f"SELECT suite, list(metric) AS m, list(control) AS c {sql}"):
+        description = descriptions.matching(descriptions.library(), row["suite"], row["m"])
+        assert set(row["m"]) <= set(description.metrics)
+        assert set(row["c"]) <= {None, *description.controls}
+
+
+def test_an_old_runs_options_are_recovered_in_order(store):
+    [row] = store.select("FROM variants WHERE arch = 'txc-pro'")
+    options = {"window": "10", "k_pos": "1", "d_sae": "12", "steps": "4", "batch_size": "4"}
+    assert list(row["options"].items()) == list(options.items())
+
+
+def test_a_feature_is_described_from_the_database_alone(store):
+    [run] = store.select("FROM runs WHERE run = 'txc'")
+    [top] = store.select("FROM preference_features WHERE rank = 1")
+    feature, key = top["feature"], run["run_id"]
+    summary, profile, windows, labels, preference = describe_feature(store, key, feature)
+    [known] = store.select("FROM features WHERE feature = ?", feature)
+    assert summary.rows[0][:3] == [known["rate"], known["span"], known["survival"]]
+    assert 1 / sum(share**2 for _, share in profile.rows) == pytest.approx(known["span"], abs=0.02)
+    stored = store.select("FROM feature_windows WHERE feature = ? ORDER BY rank", feature)
+    assert re.findall("⟦(.*)⟧", str(windows))[:-1] == [w["focus"] for w in stored] != []
+    probed = store.select("FROM probe_features WHERE feature = ?", feature)
+    assert {row[0]: row[3] for row in labels.rows} == {r["task"]: r["auc"] for r in probed} != {}
+    assert preference.rows[0][:2] == [1, top["delta"]]
+    with pytest.raises(InputError, match="0 to 11"):
+        describe_feature(store, key, 12)
+
+    [run] = store.select("FROM runs WHERE run = 'mine'")
+    suites = ["features", "features", "features", "probing", "preference"]
+    for table, suite in zip(describe_feature(store, run["run_id"], 0), suites, strict=True):
+        assert not table.rows and f"tempbench eval {suite} mine" in table.notes[0]
+
+
+def test_a_table_prints_as_aligned_text():
+    table = Table(["name", "x"], [["a\nb", 0.123456], ["long name", None]], "Title", ["A note."])
+    lines = ["Title", "name       x", "---------  ------", r"a\nb       0.1235", "long name"]
+    assert str(table).splitlines() == [*lines, "A note."]
