@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import tempbench
+from stages.settings import parse
 from tempbench.activations.cache import Cache
 from tempbench.shipped import shipped
 from tempbench.training.architectures import Shape, architecture
@@ -28,6 +29,8 @@ def cache(tmp_path_factory):
 
 def trainer_for(cache, arch, device="cpu", **settings):
     usual = {"k_pos": 2, "d_sae": 64, "batch_size": 16, "lr": 3e-3, "warmup_steps": 3}
+    types = architecture(arch).settable()
+    settings = {name: parse(name, value, types[name]) for name, value in settings.items()}
     setup = Setup.of(architecture(arch), usual | settings, Shape(cache.manifest.d, [0], 20, "m"))
     sampler = samples(cache, setup.config, setup.training)
     return Trainer(setup.start(cache), setup.training, sampler, torch.device(device))
@@ -113,7 +116,11 @@ def test_ctrl_c_and_kill_lose_nothing(cached):
     assert "Resuming from step" in cached(*command()).err
     assert weights.read_bytes() == whole
     assert curve() == whole_curve
-    assert sorted(path.name for path in folder.iterdir()) == ["config.json", "weights.safetensors"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "config.json",
+        "start.safetensors",
+        "weights.safetensors",
+    ]
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cached, monkeypatch):

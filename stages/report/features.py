@@ -120,6 +120,12 @@ def found_features(store: Store, suite: str, eval_ids: Sequence[str]) -> list[Ta
     return [table(row["run"], store.select(sql, row["eval_id"])) for row in runs]
 
 
+def preference_labels(store: Store) -> list[Table]:
+    """Table 1, if `eval preference` has ranked any features."""
+    rows = store.select(TABLE_1.sql)
+    return [table_of(rows, TABLE_1.title)] if rows else []
+
+
 def best_feature(store: Store, eval_ids: Sequence[str]) -> tuple[str, int] | None:
     """Name the best of these runs on probing, and its label feature with the highest AUC."""
     runs = store.select(_BEST_RUNS, list(eval_ids)) if eval_ids else []

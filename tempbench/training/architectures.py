@@ -69,7 +69,7 @@ class Architecture:
             **(self.toy if shape.bench else {}),
             **self.fixed,
         }
-        return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+        return _with_tuples(values)
 
     def resolve(
         self, settings: Mapping[str, Any], shape: Shape
@@ -78,9 +78,9 @@ class Architecture:
         for name, value in settings.items():
             if name in self.fixed:
                 self.check_fixed(name, value)
-            elif get_origin(kind := choose(self.settable(), name, "setting")) is Literal:
-                choose(dict.fromkeys(get_args(kind)), value, name)
-        values, of_training = self.usual(shape) | dict(settings), field_types(TrainConfig)
+            else:
+                _check_type(name, value, choose(self.settable(), name, "setting"))
+        values, of_training = self.usual(shape) | _with_tuples(settings), field_types(TrainConfig)
         training = TrainConfig(**{k: v for k, v in values.items() if k in of_training})
         config = self.config(**{k: v for k, v in values.items() if k not in of_training})
         _check_fit(self.name, config, shape)
@@ -93,6 +93,18 @@ class Architecture:
             f"{self.name} always has {name}={always}. Leave that setting out, or choose another "
             "architecture.",
         )
+
+
+def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+
+
+def _check_type(name: str, value: object, kind: Any) -> None:
+    if get_origin(kind) is Literal:
+        choose(dict.fromkeys(get_args(kind)), value, name)
+    elif kind in (bool, int, float):
+        fits = isinstance(value, int | float if kind is float else kind)
+        require(fits, f"{name} must be one {kind.__name__}, not {value!r}.")
 
 
 def _check_fit(arch: str, config: DictionaryConfig, shape: Shape) -> None:
