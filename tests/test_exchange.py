@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import tempbench
 from store import Store
+from store.metadata import RunMetadata
 from tempbench import formats
 
 D, LATENTS = tiny.D, 48
@@ -162,7 +163,7 @@ def test_the_hub_is_asked_for_one_dictionary_only(cached, tmp_path, monkeypatch)
         asked.append((repo, revision, {Path(file).parent.name for file in allow_patterns}))
         return folder.parents[2]
 
-    monkeypatch.setattr("stages.exchange.snapshot_download", download)
+    monkeypatch.setattr("stages.exchange.hub.snapshot_download", download)
     cached("import", "google/scope@v1/layer_2/width_16k/average_l0_9", "--cache", "tiny")
     assert asked == [("google/scope", "v1", {"average_l0_9", "width_16k"})]
     assert "Name one dictionary's folder" in cached.refused("import", "google/scope/layer_2")
@@ -212,7 +213,7 @@ def test_rm_names_what_depends_on_it_and_keeps_the_scores(cached, tmp_path):
     scores, folder = cached.sql("FROM leaderboard ORDER BY metric"), cached.folder("runs", "sae")
     weights, store = (folder / "weights.safetensors").read_bytes(), Store(cached.store)
     assert "no cache or run named sea" in cached.refused("rm", "sae", "sea")
-    with store.lock(store.find("run", "sae").key):
+    with store.lock(store.find(RunMetadata, "sae").key):
         assert "Another process" in cached.refused("rm", "sae")
 
     assert "1 evaluation" in cached("rm", "sae").err and not folder.exists()

@@ -1,15 +1,17 @@
-"""Other tools' dictionaries. A conversion gives the same codes and reconstructions, or refuses."""
+"""Saved dictionaries. A conversion gives the same codes and reconstructions, or is refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from tempbench.dictionaries import Dictionary
+from tempbench.dictionaries.folder import WEIGHTS
 from tempbench.errors import InputError, require
 from tempbench.files import write_json, write_tensors
-from tempbench.formats import dictionary_learning, gemma_scope, saelens, sparsify
+from tempbench.formats import bare, dictionary_learning, gemma_scope, run_folder, saelens, sparsify
+from tempbench.formats.bare import Hints
 from tempbench.formats.common import Foreign, Origin
 
-__all__ = ["READERS", "WRITERS", "Foreign", "Origin", "read", "write"]
+__all__ = ["READERS", "WRITERS", "Foreign", "Hints", "Origin", "bare", "read", "write"]
 
 READERS: dict[str, Callable[[Path], Foreign]] = {
     saelens.WEIGHTS: saelens.read,
@@ -17,6 +19,7 @@ READERS: dict[str, Callable[[Path], Foreign]] = {
     "params.npz": gemma_scope.read,
     "params.safetensors": gemma_scope.read,
     "ae.pt": dictionary_learning.read,
+    WEIGHTS: run_folder.read,
 }
 """A format is known by the name of its weights file."""
 WRITERS = {"saelens": saelens, "sparsify": sparsify}
@@ -34,14 +37,36 @@ def _weights_file(path: Path) -> Path:
         listed = ", ".join(str(file.relative_to(folder)) for file in found[:5])
         require(not found, f"Give one of the {len(found)} dictionaries in {folder}: {listed}.")
     raise InputError(
-        f"{path} holds no dictionary of SAELens, sparsify, Gemma Scope or dictionary_learning. "
-        f"Give a folder with one of {', '.join(READERS)}."
+        f"{path} holds no dictionary of TempBench, SAELens, sparsify, Gemma Scope or "
+        f"dictionary_learning. Give a folder with one of {', '.join(READERS)}, or name one "
+        f"{', '.join(bare.SUFFIXES)} file."
     )
 
 
-def read(path: str | Path) -> Foreign:
-    """The dictionary in a folder, or the only one below it."""
-    file = _weights_file(Path(path).absolute())
+def _is_bare(path: Path) -> bool:
+    """Whether a path is a weights file that no tool's config describes."""
+    if not path.is_file() or path.suffix not in bare.SUFFIXES:
+        return False
+    described = any(path.with_name(name).exists() for name in ("cfg.json", "config.json"))
+    return path.name not in READERS or not (described or READERS[path.name] is gemma_scope.read)
+
+
+def read(path: str | Path, hints: Hints | None = None, widths: Collection[int] = ()) -> Foreign:
+    """The dictionary in a weights file or a folder, or the only one below a folder.
+
+    A weights file with no config needs `hints`. The `widths` that its activations may have help
+    to tell which way round its matrices are.
+    """
+    path = Path(path).absolute()
+    hints = hints or Hints()
+    if hints != Hints() or _is_bare(path):
+        require(
+            path.is_file() and path.suffix in bare.SUFFIXES,
+            f"Settings such as --activation and --k-pos describe one {', '.join(bare.SUFFIXES)} "
+            f"file, and {path} is not one. Name that file, or leave them out.",
+        )
+        return bare.read(path, hints, widths)
+    file = path / WEIGHTS if run_folder.is_run(path) else _weights_file(path)
     return READERS[file.name](file)
 
 

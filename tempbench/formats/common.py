@@ -1,12 +1,15 @@
-"""What the formats share: checked reading of strangers' files, and the names of hook points."""
+"""What the formats share: checked reading of other tools' files, and the names of hook points."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import safetensors.torch
+import torch
 from torch import Tensor
 
 from tempbench.dictionaries import Dictionary, DictionaryConfig
@@ -23,6 +26,8 @@ _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 
 class Foreign(NamedTuple):
+    """A dictionary that was read from files, with what they say about it."""
+
     dictionary: Dictionary
     format: str
     file: Path
@@ -32,6 +37,12 @@ class Foreign(NamedTuple):
     """The layer that its files name, if they do."""
     maybe_centred: bool = False
     """Its files leave open whether TransformerLens centred the residual stream for it."""
+    bench: str | None = None
+    """The synthetic process that a TempBench run was trained on."""
+    architecture: str | None = None
+    """The architecture of a TempBench run."""
+    smoke: bool = False
+    """Whether it is a TempBench run of too few steps to be compared."""
 
 
 @dataclass(frozen=True)
@@ -88,14 +99,23 @@ class Fields:
         require(found == value, f"{self.path} has {name} {json.dumps(found)}. {reason}")
 
 
-def load_file(path: Path, load: Callable[[Path], T]) -> T:
+def load_weights(path: Path) -> dict[str, Any]:
+    """The entries of a safetensors, NumPy or PyTorch file. No code in the file is run."""
     try:
-        return load(path)
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        if path.suffix == ".npz":
+            with np.load(path, allow_pickle=False) as arrays:
+                return {name: torch.from_numpy(arrays[name]) for name in arrays}
+        state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # each loader has many ways to fail on a damaged file
         raise InputError(
             f"{path} is damaged, is only a Git LFS pointer, or holds more than tensors and plain "
-            f"values ({type(error).__name__}). Download or save it again."
+            f"values ({type(error).__name__}). Download or save it again. If it is a pickled "
+            "module, save its state_dict(), or load it in Python and use tempbench.wrap."
         ) from error
+    require(isinstance(state, dict), f"{path} holds no state dict. Save the module's state_dict().")
+    return dict(state)
 
 
 class Weights:
@@ -105,6 +125,7 @@ class Weights:
         self.path, self.left = path, dict(tensors)
 
     def take(self, name: str, *shape: int) -> Tensor:
+        """Take a tensor in float32, after checking its shape and that it is finite."""
         tensor = self.left.pop(name, None)
         if not isinstance(tensor, Tensor):
             raise InputError(f"{self.path} lacks the tensor {name}. Is it beside the right config?")
@@ -118,7 +139,7 @@ class Weights:
         return tensor
 
     def usual(self, width: int, d_sae: int) -> dict[str, Tensor]:
-        """The four tensors as SAELens names and shapes them."""
+        """Take the four tensors as SAELens names them, with both matrices as (d_sae, width)."""
         return {
             "W_enc": self.take("W_enc", width, d_sae).T,
             "W_dec": self.take("W_dec", d_sae, width),
@@ -126,16 +147,20 @@ class Weights:
             "b_dec": self.take("b_dec", width),
         }
 
-    def finish(self) -> None:
+    def finish(self, fix: str = "Score its module with tempbench.wrap instead.") -> None:
+        """Refuse the file if any of its entries has not been taken."""
         require(
             not self.left,
             f"{self.path} also holds {', '.join(map(str, self.left))[:200]}, which TempBench "
-            "would ignore. That could change the results, so it is not imported.",
+            f"would ignore. That could change the results, so it is not imported. {fix}",
         )
 
 
 def ungated(W_enc: Tensor, r_mag: Tensor, b_mag: Tensor, b_gate: Tensor) -> dict[str, Tensor]:
-    """A gated encoder as JumpReLU: xW + b_gate > 0 just when eʳxW + b_mag > b_mag − eʳb_gate."""
+    """Turn a gated encoder (d_sae, width) and its vectors (d_sae,) into a JumpReLU's tensors.
+
+    The gate xW + b_gate > 0 is open just when eʳxW + b_mag > b_mag − eʳb_gate.
+    """
     gain = r_mag.exp()
     return {"W_enc": W_enc * gain[:, None], "b_enc": b_mag, "threshold": b_mag - gain * b_gate}
 
@@ -143,7 +168,10 @@ def ungated(W_enc: Tensor, r_mag: Tensor, b_mag: Tensor, b_gate: Tensor) -> dict
 def assemble(
     tensors: dict[str, Tensor], k: int | None, subtract_bias: bool, own: Fields | None = None
 ) -> Portable:
-    """A TopK dictionary, or with no k a thresholded one. `own` is what `own_facts` wrote."""
+    """Build a TopK dictionary or, with no k, a thresholded one, from the tensors of `portable`.
+
+    `own` is what `own_metadata` wrote, in a file that TempBench exported.
+    """
     d_sae, width = tensors["W_dec"].shape
     window, n_layers = (own.get(name, int, 1) if own else 1 for name in ("window", "n_layers"))
     slots = window * n_layers
@@ -164,14 +192,15 @@ def assemble(
     return portable(config, **tensors)
 
 
-def own_facts(c: DictionaryConfig, origin: Origin) -> dict[str, Any]:
+def own_metadata(c: DictionaryConfig, origin: Origin) -> dict[str, Any]:
+    """What an export records under `OWN_KEY`, so that `import` can restore its shape."""
     order = "positions from earliest to latest; within each, layers from lowest to highest"
     shape = {"layer": c.layer, "window": c.window, "n_layers": c.n_layers}
     return {"model": origin.model, **shape, "input_order": order}
 
 
 def layer_of(hook: str | None, path: Path) -> int | None:
-    """The block whose output a hook point is; None for a name that says nothing of use."""
+    """The number of the block whose output a hook point names, or None if it names none."""
     name = hook or ""
     if before := re.fullmatch(r"blocks\.([1-9]\d*)\.(?:hook_resid_pre|hook_in)", name):
         return int(before[1]) - 1

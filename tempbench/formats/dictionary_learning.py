@@ -1,9 +1,7 @@
 """dictionary_learning, and so SAEBench's baselines: `ae.pt` beside `config.json`."""
 
-from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from tempbench.errors import require
@@ -13,7 +11,7 @@ from tempbench.formats.common import (
     Weights,
     assemble,
     layer_of,
-    load_file,
+    load_weights,
     ungated,
 )
 
@@ -56,6 +54,7 @@ def _tensors(weights: Weights, kind: str, width: int, d_sae: int) -> dict[str, T
 
 
 def read(path: Path) -> Foreign:
+    """The dictionary whose `ae.pt` is at this path."""
     cfg = Fields.load(path.with_name("config.json"))
     trainer = cfg.part("trainer")
     kind = trainer.get("dict_class", str)
@@ -65,8 +64,7 @@ def read(path: Path) -> Foreign:
     )
     layer_of(trainer.maybe("submodule_name", str), path)  # refuses a site inside a block
     cfg.part("buffer").expect("io", "out", "TempBench reads only the output of a block.")
-    state = load_file(path, partial(torch.load, map_location="cpu", weights_only=True))
-    require(isinstance(state, dict), f"{path} holds no state dict.")
+    state = load_weights(path)
     # The backup of an interrupted run was trained on activations divided by this factor.
     factor = 1.0
     if isinstance(state.get("ae"), dict):

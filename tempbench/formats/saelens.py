@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -20,8 +19,8 @@ from tempbench.formats.common import (
     Weights,
     assemble,
     layer_of,
-    load_file,
-    own_facts,
+    load_weights,
+    own_metadata,
     ungated,
 )
 
@@ -31,13 +30,13 @@ _ATTENTION = {"query": "q_target", "key": "k_ctx", "value": "v_ctx", "output": "
 
 
 def _their_name(name: str) -> str:
-    """Of a TFA's tensor."""
+    """The name that SAELens gives to a tensor of our TFA."""
     layer, _, part = name.partition(".")
     return f"attn_layers.0.{_ATTENTION[layer]}.{part}" if part else name
 
 
 def _tfa_settings(tfa: TFA) -> dict[str, Any]:
-    """The one form of SAELens' `temporal` that is our TFA."""
+    """The settings under which SAELens' `temporal` computes what our TFA does."""
     return {
         "n_heads": HEADS,
         "n_attn_layers": 1,
@@ -84,7 +83,8 @@ def _check_unscaled(cfg: Fields, weights: Weights, d_sae: int) -> None:
 
 
 def _read_sae(cfg: Fields, weights: Weights, architecture: str, own: Fields) -> Dictionary:
-    width, d_sae, k = cfg.get("d_in", int), cfg.get("d_sae", int), None
+    width, d_sae = cfg.get("d_in", int), cfg.get("d_sae", int)
+    k = None
     _check_unscaled(cfg, weights, d_sae)
     # Before release 6, TopK was the standard architecture with another activation function.
     field = "activation_fn_str" if "activation_fn_str" in cfg.values else "activation_fn"
@@ -111,6 +111,7 @@ def _read_sae(cfg: Fields, weights: Weights, architecture: str, own: Fields) -> 
 
 
 def read(path: Path) -> Foreign:
+    """The dictionary whose weights file is at this path."""
     cfg = Fields.load(path.with_name("cfg.json"))
     legacy = "metadata" not in cfg.values
     about = cfg if legacy else cfg.part("metadata")
@@ -122,7 +123,8 @@ def read(path: Path) -> Foreign:
         f"{', '.join(ARCHITECTURES)}. If it is a training checkpoint, call save_inference_model "
         "in SAELens first.",
     )
-    weights, own = Weights(path, load_file(path, safetensors.torch.load_file)), about.part(OWN_KEY)
+    weights = Weights(path, load_weights(path))
+    own = about.part(OWN_KEY)
     if architecture == "temporal":
         dictionary = _read_tfa(cfg, weights)
     else:
@@ -151,7 +153,9 @@ def _convert_tfa(tfa: TFA) -> Converted:
 
 
 def convert(dictionary: Dictionary, origin: Origin) -> Converted:
-    c, centred = dictionary.config, False
+    """The config and the tensors that give the same codes in this tool."""
+    c = dictionary.config
+    centred = False
     if isinstance(dictionary, TFA):
         config, tensors = _convert_tfa(dictionary)
     else:
@@ -162,7 +166,8 @@ def convert(dictionary: Dictionary, origin: Origin) -> Converted:
         if sae.config.selection == "topk":
             config |= {"architecture": "topk", "k": c.budget, "rescale_acts_by_decoder_norm": False}
         else:
-            config["architecture"], tensors["threshold"] = "jumprelu", sae.threshold
+            config["architecture"] = "jumprelu"
+            tensors["threshold"] = sae.threshold
     metadata = {
         # SAELens drops the metadata of any file that it takes to be older than this.
         "sae_lens_version": "6.0.0",
@@ -175,7 +180,7 @@ def convert(dictionary: Dictionary, origin: Origin) -> Converted:
         "dataset_path": origin.data,
         "exclude_special_tokens": True,
         "model_from_pretrained_kwargs": {"center_writing_weights": True} if centred else {},
-        OWN_KEY: own_facts(c, origin),
+        OWN_KEY: own_metadata(c, origin),
     }
     shape = {"d_in": c.slots * c.d_in, "d_sae": c.d_sae, "reshape_activations": "none"}
     return config | shape | {"dtype": "float32", "device": "cpu", "metadata": metadata}, tensors

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import safetensors.torch
-
 from tempbench.dictionaries import Dictionary
 from tempbench.dictionaries.portable import as_portable
 from tempbench.errors import require
@@ -17,14 +15,15 @@ from tempbench.formats.common import (
     Weights,
     assemble,
     layer_of,
-    load_file,
-    own_facts,
+    load_weights,
+    own_metadata,
 )
 
 WEIGHTS = "sae.safetensors"
 
 
 def read(path: Path) -> Foreign:
+    """The dictionary whose weights file is at this path."""
     cfg = Fields.load(path.with_name("cfg.json"))
     cfg.expect("transcode", False, "A transcoder predicts other activations than it reads.")
     cfg.expect("skip_connection", False, "Its output does not come from its latents alone.")
@@ -32,10 +31,11 @@ def read(path: Path) -> Foreign:
     cfg.expect("signed", False, "TempBench's codes are never negative.")
     # With several seeds, each has a folder inside the hook's.
     hook = path.parents[1] if re.fullmatch(r"seed\d+", path.parent.name) else path.parent
-    own, width = cfg.part(OWN_KEY), cfg.get("d_in", int)
+    own = cfg.part(OWN_KEY)
+    width = cfg.get("d_in", int)
     layer = own.get("layer", int) if own.values else layer_of(hook.name, path)
     d_sae = cfg.get("num_latents", int, 0) or width * cfg.get("expansion_factor", int)
-    weights = Weights(path, load_file(path, safetensors.torch.load_file))
+    weights = Weights(path, load_weights(path))
     tensors = {
         "W_enc": weights.take("encoder.weight", d_sae, width),
         "b_enc": weights.take("encoder.bias", d_sae),
@@ -50,6 +50,7 @@ def read(path: Path) -> Foreign:
 
 
 def convert(dictionary: Dictionary, origin: Origin) -> Converted:
+    """The config and the tensors that give the same codes in this tool."""
     sae = as_portable(dictionary, "sparsify")
     c = sae.config
     require(
@@ -68,7 +69,7 @@ def convert(dictionary: Dictionary, origin: Origin) -> Converted:
         "k": c.budget,
         "activation": "topk",
         "normalize_decoder": bool((sae.W_dec.norm(dim=1) - 1).abs().max() < 1e-3),
-        OWN_KEY: own_facts(c, origin),
+        OWN_KEY: own_metadata(c, origin),
     }
     # sparsify always subtracts b_dec from its input, which the encoder's bias can undo.
     b_enc = sae.b_enc if c.subtract_bias else sae.b_enc + sae.W_enc @ sae.b_dec

@@ -1,0 +1,65 @@
+"""`Bench.add`: a dictionary in memory becomes a run."""
+
+from copy import copy, deepcopy
+from typing import Any
+
+from stages.exchange.caches import choose_cache
+from stages.exchange.external import VERSION, External
+from stages.jobs.graph import Job
+from stages.jobs.steps import Context, Step
+from stages.settings import make_key, parse
+from tempbench.devices import default_device
+from tempbench.dictionaries import Dictionary, is_custom
+from tempbench.dictionaries.checks import check_local, fingerprint
+from tempbench.dictionaries.wrapped import Wrapped
+from tempbench.errors import require
+
+
+def _frozen(dictionary: Dictionary) -> Dictionary:
+    """A copy on the CPU and in evaluation mode. A wrapped function itself is shared, not copied."""
+    if isinstance(dictionary, Wrapped):
+        return copy(dictionary)
+    return deepcopy(dictionary).cpu().requires_grad_(False).eval()
+
+
+class AddStep(Step):
+    """One of our own families is saved as `import` saves it. Any other stays in this process."""
+
+    has_jobs = True
+
+    def __init__(self, dictionary: Dictionary, name: str, cache: str | None) -> None:
+        require(
+            isinstance(dictionary, Dictionary),
+            f"add takes a tempbench.Dictionary, not a {type(dictionary).__name__}. Make one of its "
+            "encoder with tempbench.wrap.",
+        )
+        self.dictionary, self.name, self.cache = dictionary, parse("name", name, str), cache
+
+    def plan(self, context: Context) -> list[Job[Any]]:
+        frozen = _frozen(self.dictionary)
+        c = frozen.config
+        cache, _ = choose_cache(context.store, self.cache, c, c.layer, frozen.model)
+        external = External(context.store, frozen, cache)
+        origin = {"class": type(frozen).__name__, "model": frozen.model}
+        if not is_custom(frozen):
+            frozen.float()
+            return [external.job(external.key_of_weights(), self.name, origin)]
+        x = external.sample().x
+        check_local(frozen, x)
+        expected = fingerprint(frozen, x)
+        key = make_key("add", VERSION, expected, cache.key)
+        job = external.job(key, self.name, origin)
+        measured = frozen.config
+
+        def unchanged() -> Dictionary:
+            now = _frozen(self.dictionary)
+            require(
+                fingerprint(now, x) == expected,
+                f"The dictionary {self.name} has changed since it was added, so its scores would "
+                "be filed under another. Restore it, or add it again under a new name.",
+            )
+            now.config, now.model = measured, cache.metadata.model
+            return now.to(default_device())
+
+        context.objects[key] = unchanged
+        return [job]

@@ -1,0 +1,35 @@
+"""`export`: a run becomes another tool's folder."""
+
+from pathlib import Path
+
+from stages.inputs.runs import chosen_runs
+from stages.jobs.steps import Context
+from tempbench import formats
+from tempbench.activations.cache import Cache
+from tempbench.dictionaries.folder import CUSTOM
+from tempbench.errors import choose, require
+from tempbench.progress import log
+
+
+def export_run(context: Context, name: str, to: str, out: Path) -> None:
+    """Save the run of this name in `out`, a new or empty folder, for the tool `to` to load."""
+    choose(formats.WRITERS, to, "format")
+    [run] = chosen_runs(context, [name])
+    require(
+        run.work.config["family"] != CUSTOM,
+        f"{run.work.name} is computed by your own code, which {to} cannot run. Save it from the "
+        "program that defines it.",
+    )
+    store, about = context.store, run.cache.metadata
+    bos = None
+    if store.observed(run.cache).status == "done":
+        bos = Cache(store.folder(run.cache)).manifest.bos_id is not None
+    origin = formats.Origin(about.model, about.data, about.positions + 1, prepend_bos=bos)
+    formats.write(run.dictionary("cpu"), to, out, origin)
+    if run.config.slots > 1:
+        log.warning(
+            "There it reads %d activations concatenated, so it cannot be attached to a model.",
+            run.config.slots,
+        )
+    if run.work.metadata.smoke:
+        log.warning("%s is a smoke run. Do not publish it.", run.work.name)

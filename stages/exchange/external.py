@@ -1,0 +1,133 @@
+"""The job that makes a run of a dictionary that was trained elsewhere, for `import` and `add`."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stages.inputs.runs import WRAPPED, random_stand_in
+from stages.jobs.graph import Job
+from stages.jobs.resources import check_disk
+from stages.settings import as_text, changed, make_key, make_name
+from store import Outcome, Request, Running, Store, Work
+from store.metadata import CacheMetadata, RunMetadata
+from tempbench.activations.cache import Cache
+from tempbench.activations.sampler import Batch
+from tempbench.dictionaries import Dictionary, is_custom
+from tempbench.dictionaries.folder import CONFIG, WEIGHTS, config_as_json, write_config
+from tempbench.dictionaries.portable import PortableConfig
+from tempbench.dictionaries.wrapped import WrappedConfig
+from tempbench.files import intact, raw_bytes, write_tensors
+from tempbench.progress import log
+from tempbench.training.loop import held_out_batch, held_out_scores
+from tempbench.training.run import START, Setup
+from tempbench.training.trainer import TrainConfig, samples
+
+VERSION = 1
+IMPORTED = "imported"
+SUSPECT_NMSE = 0.5
+
+
+def _has_no_budget(dictionary: Dictionary) -> bool:
+    c = dictionary.config
+    thresholded = isinstance(c, PortableConfig) and c.selection == "threshold"
+    return thresholded or isinstance(c, WrappedConfig)
+
+
+@dataclass(frozen=True)
+class External:
+    """A dictionary and the cache to score it on. Its config may be changed, so give a copy."""
+
+    store: Store
+    dictionary: Dictionary
+    cache: Work[CacheMetadata]
+
+    def _activations(self) -> Cache:
+        activations = Cache(self.store.folder(self.cache), self.dictionary.config.layers)
+        self.store.use(self.cache.key)
+        return activations
+
+    def sample(self) -> Batch:
+        """The fixed held-out sample that `train` also reports on."""
+        activations = self._activations()
+        held_out = activations.manifest.held_out > 0
+        sampler = samples(activations, self.dictionary.config, TrainConfig(), held_out)
+        return held_out_batch(sampler, self.dictionary)
+
+    def key_of_weights(self) -> str:
+        """The run's key, for a dictionary of one of our own families."""
+        digest = hashlib.sha256()
+        for tensor in self.dictionary.state_dict().values():
+            digest.update(raw_bytes(tensor))
+        config = self.dictionary.config
+        if _has_no_budget(self.dictionary):
+            config = replace(config, k_pos=1)
+        return make_key("import", VERSION, digest.hexdigest(), changed(config), self.cache.key)
+
+    def _measure(self) -> tuple[float | None, float]:
+        """The held-out NMSE and L0. For a dictionary with no budget, the L0 becomes its k_pos."""
+        c = self.dictionary.config
+        nmse, l0 = held_out_scores(self.dictionary, self.sample())
+        if _has_no_budget(self.dictionary):
+            self.dictionary.config = replace(c, k_pos=max(1, min(round(l0), c.d_sae // c.slots)))
+        if nmse > SUSPECT_NMSE:
+            log.warning("It reconstructs this cache poorly. Are the model and the layer its own?")
+        return nmse if math.isfinite(nmse) else None, l0
+
+    def job(
+        self,
+        key: str,
+        name: str | None,
+        origin: Mapping[str, Any],
+        folder_name: str | None = None,
+        architecture: str | None = None,
+        smoke: bool = False,
+    ) -> Job[RunMetadata]:
+        """Measure the dictionary, and give the job that records it.
+
+        `origin` is kept with its config. `folder_name` and `architecture` are those of its files.
+        """
+        dictionary, cache = self.dictionary, self.cache
+        nmse, l0 = self._measure()
+        c, wrapped = dictionary.config, is_custom(dictionary)
+        arch = WRAPPED if wrapped else IMPORTED
+        # The source makes each such dictionary a variant by itself, so none is averaged as a seed.
+        options = {"source": key if folder_name is None else make_name(key, folder_name)}
+        if architecture:
+            options["architecture"] = architecture
+        if c.window > 1:
+            options["window"] = str(c.window)
+        options |= {"k_pos": str(c.k_pos), "d_sae": str(c.d_sae)}
+        metadata = RunMetadata(
+            arch=arch,
+            cache=cache.key,
+            variant=f"{arch} {as_text(options)} method={VERSION} cache={cache.key}",
+            options=options,
+            smoke=smoke,
+        )
+        # With no training settings, the views show no seed or steps.
+        config = {**config_as_json(dictionary), "training": {}, arch: origin}
+        request = Request(key, f"{arch}-{options['source']}", metadata, name, config, [cache.key])
+        parameters = sum(p.numel() for p in dictionary.parameters())
+
+        def save(running: Running) -> Outcome:
+            setup = random_stand_in(c) if wrapped else Setup(c, TrainConfig())
+            setup.start(self._activations(), running.folder)
+            about = {"arch": arch, arch: origin, "smoke": smoke, "cache": cache.metadata.as_dict()}
+            write_config(running.folder, dictionary, about)
+            if not wrapped:
+                write_tensors(running.folder / WEIGHTS, dictionary.state_dict())
+            return Outcome(replace(metadata, nmse=nmse, l0=l0, parameters=parameters or None))
+
+        def check() -> None:
+            if not wrapped:
+                check_disk(self.store.root, 4 * parameters, "This run", "Make room for it")
+
+        def whole(folder: Path) -> bool:
+            # Release 0.1.0 did not keep the start of an imported run.
+            rest = [folder / START] if wrapped else [folder / WEIGHTS, *folder.glob(START)]
+            return intact(folder / CONFIG, *rest)
+
+        return Job(request, save, prepare=check, whole=whole)
