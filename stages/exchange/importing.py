@@ -43,7 +43,7 @@ def _adapt(config: ImportConfig, foreign: formats.Foreign) -> None:
     if not isinstance(sae, Portable):
         require(
             not (config.centred or config.unit_decoder),
-            f"A {type(sae).__name__} is imported only as it is. Leave out centred and unit_decoder.",
+            f"A {type(sae).__name__} is imported as it is. Leave out centred and unit_decoder.",
         )
         return
     if config.centred is not None:

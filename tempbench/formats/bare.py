@@ -1,6 +1,5 @@
 """A weights file with no config. Hints say what its tensors do not, and nothing is guessed."""
 
-import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,8 +70,9 @@ def _entries(path: Path) -> tuple[dict[str, Any], str]:
         if unread := [str(name) for name in rest if name not in beside]:
             log.warning("Reading %s only, and not %s.", nest, ", ".join(unread))
         state = state[nest]
-    shared = os.path.commonprefix([str(name) for name in state])
-    prefix = shared[: shared.rfind(".") + 1]
+    prefix = str(next(iter(state), ""))
+    while prefix and not (prefix.endswith(".") and all(str(n).startswith(prefix) for n in state)):
+        prefix = prefix[:-1]
     entries = {str(name).removeprefix(prefix): value for name, value in state.items()}
     return entries | {f"{name} (beside {nest})": t for name, t in beside.items()}, prefix
 
