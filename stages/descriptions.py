@@ -15,8 +15,8 @@ FROM leaderboard GROUP BY suite, protocol
 """
 
 
-def _unrecorded() -> list[Description]:
-    """The descriptions that release 0.1.0 did not record. Importing them imports torch."""
+def library() -> list[Description]:
+    """The paper's suites and studies, which 0.1.0 did not record. This imports torch."""
     from tempbench.evals import (
         backtracking,
         core,
@@ -87,7 +87,7 @@ def load(store: Store) -> list[Description]:
     known = [Description.from_json(text) for text in _recorded(store)]
     if undescribed():
         have = {(d.name, d.stage) for d in known}
-        added = [d for d in _unrecorded() if (d.name, d.stage) not in have]
+        added = [d for d in library() if (d.name, d.stage) not in have]
         record(store, *added)
         known += added
     rest = undescribed()

@@ -116,7 +116,7 @@ def test_training_on_a_tensor_finds_planted_directions():
     torch.manual_seed(0)
     directions = torch.linalg.qr(torch.randn(16, 6)).Q.T
     x = directions[torch.randint(6, (50, 20))] * (1 + torch.rand(50, 20, 1))
-    sizes = {"k_pos": 1, "d_sae": 24, "steps": 300, "batch_size": 64, "warmup_steps": 0}
+    sizes = {"k_pos": 1, "d_sae": 256, "steps": 300, "batch_size": 64, "warmup_steps": 0}
     dictionary = tempbench.train("topk", x, lr=1e-2, decoder_bias=False, **sizes)
     assert (directions @ dictionary.slabs()[:, 0].T).amax(1).min() > 0.99
     with pytest.raises(tempbench.InputError, match="Did you mean batch-topk"):

@@ -17,11 +17,13 @@ import transformers
 from test_exchange import save_scope
 from test_readouts import labelled, pairs, rollouts, traces
 
+import tempbench
 from stages.data.labelled import panel
 from stages.data.source import Hub
 from stages.data.table import pick
 from stages.jobs.recipe_file import read_recipe
 from tempbench.lm import source
+from tempbench.training import run as training
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -30,6 +32,7 @@ SMALLER = {
     "cache coupling": "--sequences 20 --set held_out_sequences=5",
     "cache": "--sequences 20 --context 32",
     "train": "--steps 2 --batch-size 4 --d-sae 100",
+    "run demo": "",
     "run": "--dry-run",
     "steer prompt": "--set max_tokens=2",
     "steer backtracking": "--data traces.jsonl --magnitudes 0,1 --set cohort=problems.jsonl"
@@ -88,7 +91,7 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(cli, files, tmp_path, monkeypatch, sketches):
+def cli(cli, files, tmp_path, monkeypatch):
     """In a folder of those files, with a stand-in for everything on the Hub."""
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
     cli.store = Path("tempbench-store").absolute()
@@ -122,8 +125,23 @@ def cli(cli, files, tmp_path, monkeypatch, sketches):
         yield cli
 
 
+def _shrink(monkeypatch):
+    """Python blocks train for two steps. The command line passes text, and is left alone."""
+    for owner in (tempbench.Bench, training):
+
+        def train(*arguments, real=owner.train, **settings):
+            few = {"steps": 2, "batch_size": 4} if isinstance(settings.get("steps"), int) else {}
+            return real(*arguments, **settings | few)
+
+        monkeypatch.setattr(owner, "train", train)
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or blocks(p, "python")])
-def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch):
+def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch, request):
+    if page != "README":
+        request.getfixturevalue("sketches")
+    _shrink(monkeypatch)
+
     def run(words):
         if "<" in words:
             *words, _, name = words
@@ -141,8 +159,13 @@ def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch):
         if page == "tutorial" and "RUN" in words:
             words[words.index("RUN")] = cli.sql("FROM runs")[0]["run"]
         run(words)
+    names = {}
     for code in blocks(page, "python"):
-        exec(code, {})
+        exec(code, names)
+    if page == "README":
+        demo = cli.sql("SELECT DISTINCT suite FROM leaderboard WHERE steps >= 1000")
+        assert {"core", "probing", "features"} <= {row["suite"] for row in demo}
+        assert Path("tempbench-report/figure-3.png").stat().st_size > 10_000
 
 
 def test_the_manuals_recipe_and_rubric_load(cli):

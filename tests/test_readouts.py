@@ -116,7 +116,7 @@ def scores(cli, condition):
 
 @pytest.mark.parametrize("run", ["topk", "txc-base", "tfa"])
 def test_codes_ignore_the_sequences_beside_them(trained, run):
-    dictionary = tempbench.load_dictionary(trained.folder(trained.find("run", run)))
+    dictionary = tempbench.load_dictionary(trained.folder(trained.find(KINDS["run"], run)))
     torch.manual_seed(0)
     sequences = [torch.randn(n, tiny.D) for n in (5, 600, 9, 700, 6)]
     for x, codes in zip(sequences, encode_each(dictionary, sequences), strict=True):
@@ -142,7 +142,7 @@ def test_probing_finds_the_labels_and_reads_the_texts_once(cli, save, monkeypatc
     assert "Each label's best feature in topk" in first.out
     monkeypatch.setattr(LanguageModel, "capture", lambda *_: pytest.fail("a second forward pass"))
     second = cli("eval", "probing", "mlc", "txc-base", *data)
-    assert "texts are under its 5 tokens" in second.err
+    assert "texts are under the window of 5 tokens" in second.err
     assert "Difference from the TopK SAE" in second.out and "[red]$x$" in second.out
 
     found = scores(cli, "metric = 'auc_bar' AND task IS NULL")
@@ -255,7 +255,7 @@ def test_stored_rollouts_are_read_by_their_own_model_and_name_their_judge(cli, m
     keep(cli, "rollouts", rows, "made", **about)
     assert "1 rollouts without a score" in cli("eval", "misalignment", "txc-base").err
     assert cli.sql("SELECT DISTINCT model, judge, data FROM leaderboard") == [
-        {"model": facts["model"], "judge": "a-judge", "data": "made"}
+        {"model": about["model"], "judge": "a-judge", "data": "made"}
     ]
     assert scores(cli, "metric = 'pr_auc' AND budget = 16")[None, "prior"] == 0.25
 
@@ -420,12 +420,12 @@ def test_report_draws_every_figure(cli, save, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("recipe, runs", [("paper-probing", 24), ("paper-preference", 12)])
-def test_the_papers_recipes_hold_its_cells(recipe, runs):
+def test_the_papers_recipes_hold_its_runs(recipe, runs):
     from stages.jobs.recipe_file import read_recipe
-    from stages.train import combinations
+    from stages.train import TrainStep
 
     steps = [step for step in read_recipe(recipe, {}) if step.stage == "train"]
-    assert sum(len(combinations(step.settings)) for step in steps) == runs
+    assert sum(len(TrainStep(step.settings).combinations) for step in steps) == runs
 
 
 def test_real_winogrande_twins_share_a_group(real_data):

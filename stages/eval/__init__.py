@@ -64,7 +64,9 @@ class EvalStep(Step):
         )
 
         def score(running: Running) -> Outcome:
-            descriptions.record(run.store, suite.description)
+            # With all of them, the report can also name the suites that have not been run.
+            every = [own.description for own, _ in SUITES.values()]
+            descriptions.record(run.store, *descriptions.library(), *every)
             if controls and suite.controls:
                 return outcome(metadata, suite.controls(inputs.data(run), c.layer))
             untrained = run.untrained() if suite.untrained else None
