@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from stages.inputs.evaluation_cache import Capture, EvaluationCache
-from stages.inputs.models import Dtype, model_metadata, named_model, preview_model, recorded_model
+from stages.inputs.models import Dtype, chosen_model, model_metadata, preview_model, recorded_model
 from stages.inputs.runs import Run
 from stages.jobs.dry_run import Preview
 from store import Store
 from store.metadata import ModelMetadata
-from tempbench.errors import require
 from tempbench.evals.suite import Corpus, NoSettings
 
 C = TypeVar("C")
@@ -124,30 +123,12 @@ class Texts(Inputs[T, D]):
     def _capture(self, run: Run) -> Capture:
         if run.cache.key not in self._captures:
             c, usual = self.config, self.usual_model(run)
-            dtype = c.model_dtype or usual.model_dtype
-            if c.model or c.adapter:
-                name = c.model or (usual.source and usual.source["name"])
-                require(name, "Name the model that the adapter belongs to, with --model.")
-                lm = named_model(str(name), c.adapter, dtype)
-            else:
-                lm = recorded_model(usual, dtype)
-            layers = [layer for layer in run.shape.layers if layer < lm.n_layers]
-            stored = c.dtype or run.cache.config.get("dtype", "float32")
-            self._captures[run.cache.key] = Capture(lm, layers, stored)
+            lm = chosen_model(usual, c.model, c.adapter, c.model_dtype or usual.model_dtype)
+            self._captures[run.cache.key] = run.capture(lm, c.dtype)
         return self._captures[run.cache.key]
 
     def skip_reason(self, run: Run) -> str | None:
-        if run.shape.bench:
-            return "It was trained on synthetic data, not on a language model."
-        if not run.shape.model and not self.config.model:
-            return "It was trained on tensors. Name the model that they came from, with --model."
-        lm, c = self._capture(run).lm, run.config
-        if lm.d != c.d_in or c.layers[-1] >= lm.n_layers:
-            return (
-                f"It reads width {c.d_in} up to layer {c.layers[-1]}, but {lm.source.name} has "
-                f"width {lm.d} and layers 0 to {lm.n_layers - 1}. Choose another --model."
-            )
-        return None
+        return run.misfit(self.config.model, lambda: self._capture(run).lm)
 
     def provenance(self, run: Run) -> Provenance:
         if run.cache.key not in self._loaded:

@@ -25,7 +25,7 @@ _ENDINGS: dict[str | None, Status] = {
 
 
 class Claude:
-    """A client for one model. The SDK retries rate limits, overloads and lost connections, with backoff."""
+    """A client for one model. The SDK retries rate limits, overloads and lost connections."""
 
     def __init__(self, model: str, retries: int) -> None:
         self._model, self._key = model, os.environ.get("ANTHROPIC_API_KEY", "").strip()

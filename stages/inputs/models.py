@@ -7,6 +7,7 @@ import transformers
 
 from stages.jobs.dry_run import Preview
 from store.metadata import ModelMetadata, Weights
+from tempbench.errors import require
 from tempbench.lm.model import LanguageModel
 from tempbench.lm.source import Source, locate
 
@@ -40,6 +41,16 @@ def recorded_model(
     assert source
     tuned = locate(adapter, adapter=True) if adapter else unchanged(recorded.adapter)
     return _model(source, tuned, dtype or recorded.model_dtype)
+
+
+def chosen_model(
+    usual: ModelMetadata, model: str | None, adapter: str | None, dtype: str
+) -> LanguageModel:
+    """The model that the user names, or else the usual one with any adapter that is named."""
+    if model:
+        return named_model(model, adapter, dtype)
+    require(usual.source, "Name the language model, with --model.")
+    return recorded_model(usual, dtype, adapter)
 
 
 def model_metadata(lm: LanguageModel) -> ModelMetadata:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from stages.inputs.evaluation_cache import Capture
 from stages.jobs.steps import Context
 from store import Store, Work
 from store.metadata import CacheMetadata, RunMetadata
@@ -16,6 +17,7 @@ from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.folder import CUSTOM, config_from, load
 from tempbench.dictionaries.portable import PortableConfig
 from tempbench.errors import InputError, require
+from tempbench.lm.model import LanguageModel
 from tempbench.progress import log
 from tempbench.training.architectures import Shape
 from tempbench.training.run import START, Setup
@@ -78,6 +80,25 @@ class Run:
     def lacks(self, part: Literal["decoder", "reconstruction"] | None) -> str | None:
         """Why it has no such part, with the fix. Only a user's own dictionary can lack one."""
         return self.make_own().lacks(part) if part and self.make_own else None
+
+    def misfit(self, model: str | None, lm: Callable[[], LanguageModel]) -> str | None:
+        """Why it cannot be used with `lm`, with the fix. `model` is the user's `--model`."""
+        if self.shape.bench:
+            return "It was trained on synthetic data, not on a language model."
+        if not self.shape.model and not model:
+            return "It was trained on tensors. Name the model that they came from, with --model."
+        given, c = lm(), self.config
+        if given.d != c.d_in or c.layers[-1] >= given.n_layers:
+            return (
+                f"It reads width {c.d_in} up to layer {c.layers[-1]}, but {given.source.name} has "
+                f"width {given.d} and layers 0 to {given.n_layers - 1}. Choose another --model."
+            )
+        return None
+
+    def capture(self, lm: LanguageModel, dtype: str | None = None) -> Capture:
+        """What to keep of the model's pass over other texts: by default, as in the run's cache."""
+        layers = [layer for layer in self.shape.layers if layer < lm.n_layers]
+        return Capture(lm, layers, dtype or self.cache.config.get("dtype", "float32"))
 
     def dictionary(self, device: str | None = None) -> Dictionary:
         require(not self.missing_object, f"Cannot load {self.work.name}. {self.missing_object}")

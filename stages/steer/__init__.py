@@ -1,39 +1,26 @@
 """The `steer` stage: write a dictionary's features into a model, and measure what changes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from stages.eval import named_runs
-from stages.eval.suite import Run
-from stages.grading.judges import Judges, Need, Pending
-from stages.jobs.graph import Results
-from stages.settings import Settings, make
+from stages.grading.judges import Judges, make_stage_config
+from stages.inputs.models import preview_model
+from stages.inputs.runs import Run, chosen_runs
+from stages.jobs.dry_run import Preview
+from stages.jobs.steps import Context, Step
+from stages.settings import Settings, run_names
 from stages.steer.backtracking import Backtracking, BacktrackingConfig
 from stages.steer.misalignment import Misalignment, MisalignmentConfig
 from stages.steer.prompt import PromptConfig, steer_prompt
-from stages.steer.rounds import Writer, WriterConfig
-from stages.steer.study import Study
-from stages.steer.traces import Traces, TracesConfig, export
-from stages.table import Table
-from store import Store, Work
+from stages.steer.rounds import GenerationConfig, Rounds
+from stages.steer.study import Study, postponing
+from stages.steer.traces import ExportConfig, TraceMaker, export
+from store.metadata import ModelMetadata
 from tempbench.errors import InputError, choose, require
 
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig(TracesConfig):
-    out: str = "traces.jsonl"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.out.endswith(".jsonl"), "out must end in .jsonl.")
-        inputs = {Path(name).expanduser().resolve() for name in self.sources() if name}
-        require(Path(self.out).expanduser().resolve() not in inputs, "out would replace an input.")
-
-
 STUDIES: dict[str, type[Study[Any]]] = {"backtracking": Backtracking, "misalignment": Misalignment}
-CONFIGS: dict[str, type[WriterConfig]] = {
+CONFIGS: dict[str, type[GenerationConfig]] = {
     "backtracking": BacktrackingConfig,
     "misalignment": MisalignmentConfig,
     "prompt": PromptConfig,
@@ -41,79 +28,78 @@ CONFIGS: dict[str, type[WriterConfig]] = {
 }
 
 
-def make_config(name: str, settings: Settings) -> WriterConfig:
-    return make(choose(CONFIGS, name, "study"), settings)
+class SteerStep(Step):
+    def __init__(self, settings: Settings, judges: Judges) -> None:
+        rest = dict(settings)
+        self.judges = judges
+        self.name, self.runs = str(rest.pop("study", None)), run_names(rest.pop("runs", ()))
+        self.config = make_stage_config(choose(CONFIGS, self.name, "study"), rest)
+        require(self.name != "traces" or not self.runs, "steer traces takes no run.")
 
+    def preview(self, preview: Preview) -> None:
+        config = self.config
+        preview_model(preview, config.model, config.adapter)
+        for source in config.sources():
+            preview.reads(source)
+        if isinstance(config, ExportConfig):
+            self.judges.expected += TraceMaker(self.judges, config).needs()
+            if not Path(config.out).expanduser().exists():
+                preview.promised.add(config.out)
+        elif self.name in STUDIES:
+            runs = len(self.runs) or preview.runs or preview.stored_runs
+            self.judges.expected += STUDIES[self.name].needs(config, runs, controls=1)
 
-def planned_calls(judges: Judges, name: str, config: WriterConfig, runs: int) -> list[Need]:
-    """The most judge calls for this many runs, none of which need exist yet."""
-    if isinstance(config, ExportConfig):
-        return Traces(judges, config).needs()
-    return STUDIES[name].needs(config, runs, 1) if name in STUDIES else []
+    def _suitable(self, context: Context) -> list[Run]:
+        """The runs that can be steered. Others are skipped with the reason, or refused if named."""
+        runs, kept, skipped = chosen_runs(context, self.runs), [], []
+        require(runs, "No run to steer could be trained.")
+        caches = {run.cache.key: run.cache.metadata for run in runs}
+        model_of = cache(lambda key: self.config.language_model(caches[key]))
+        for run in runs:
+            reason = run.misfit(self.config.model, partial(model_of, run.cache.key))
+            reason = reason or run.missing_object
+            require(not (reason and self.runs), f"Cannot steer with {run.work.name}. {reason}")
+            # A wrapped function joins whatever it can serve, so a missing decoder is no error.
+            if reason := reason or run.lacks("decoder"):
+                skipped.append((run.work.name, reason))
+            else:
+                kept.append(run)
+        if not kept and not self.runs:
+            raise InputError(f"Cannot steer with {skipped[0][0]}. {skipped[0][1]}")
+        context.results.skipped += skipped
+        return kept
 
+    def _export_traces(self, context: Context, config: ExportConfig) -> None:
+        store, traces = context.store, TraceMaker(self.judges, config)
+        rounds = Rounds(store, "backtracking", config, ModelMetadata())
+        if not store.get(traces.key(rounds)):
+            self.judges.announce(traces.needs())
+        with postponing(context.results, "steer traces"):
+            work = traces.make(rounds)
+            export(store, work, Path(config.out).expanduser())
+            context.results.done.append(work)
 
-def _skip_reason(run: Run, config: WriterConfig) -> str | None:
-    if not run.cache.facts["model"]:
-        return "It was trained on synthetic data, not on a model's activations."
-    lm, c = Writer(run.store, "", config, run).lm, run.config
-    if lm.d != c.d_in or lm.n_layers <= c.layer:
-        return (
-            f"It writes {c.d_in} numbers to layer {c.layer}, but {lm.source.name} has "
-            f"{lm.n_layers} layers of width {lm.d}. Choose another --model."
-        )
-    return None
+    def _run_studies(self, context: Context) -> None:
+        groups: dict[tuple[str, int], list[Run]] = {}
+        for run in self._suitable(context):
+            groups.setdefault((run.cache.key, run.config.layer), []).append(run)
+        studies = [STUDIES[self.name](self.judges, self.config, runs) for runs in groups.values()]
+        self.judges.announce([need for study in studies for need in study.calls_left()])
+        while studies:  # a finished study lets go of its model
+            with postponing(context.results, f"steer {self.name}"):
+                studies.pop(0).perform(context.results)
 
-
-def _suitable(
-    store: Store, works: Sequence[Work], config: WriterConfig, strict: bool
-) -> tuple[list[list[Run]], list[tuple[str, str]]]:
-    """The runs that can be steered, by cache and layer, and the others with the reason."""
-    caches = {cache.key: cache for cache in store.work("kind = 'cache'")}
-    groups: dict[tuple[str, int], list[Run]] = {}
-    for work in {work.key: work for work in works}.values():
-        run = Run(store, work, caches[work.facts["cache"]])
-        groups.setdefault((run.cache.key, run.config.layer), []).append(run)
-    skip_reasons = {place: _skip_reason(runs[0], config) for place, runs in groups.items()}
-    kept = [runs for place, runs in groups.items() if not skip_reasons[place]]
-    skipped = [(r.work.name, why) for p, why in skip_reasons.items() if why for r in groups[p]]
-    if skipped and (strict or not kept):
-        raise InputError(f"Cannot steer with {skipped[0][0]}. {skipped[0][1]}")
-    return kept, skipped
-
-
-def _export_traces(judges: Judges, config: ExportConfig) -> Results:
-    traces, writer = Traces(judges, config), Writer(judges.store, "backtracking", config, None)
-    if not judges.store.get(traces.key(writer)):
-        judges.announce(traces.needs())
-    try:
-        work = traces.make(writer)
-    except Pending as wait:
-        return Results(skipped=[("steer traces", str(wait))])
-    export(judges.store, work, Path(config.out).expanduser())
-    return Results(done=[work])
-
-
-def steer(
-    judges: Judges,
-    name: str,
-    names: Sequence[str],
-    settings: Settings,
-    runs: Sequence[Work] | None = None,
-) -> tuple[Results, list[Table]]:
-    """Steer with the named runs, else with `runs`, else with every finished run that fits."""
-    config, store = make_config(name, settings), judges.store
-    if isinstance(config, ExportConfig):
-        require(not names, "steer traces takes no run.")
-        return _export_traces(judges, config), []
-    works = named_runs(store, names) if names or runs is None else runs
-    groups, skipped = _suitable(store, works, config, strict=bool(names))
-    results = Results(skipped=skipped)
-    if isinstance(config, PromptConfig):
-        chosen = [run for group in groups for run in group]
-        require(len(chosen) == 1, "steer prompt takes one run. Name it after `prompt`.")
-        return results, [steer_prompt(chosen[0], config)]
-    studies = [STUDIES[name](judges, config, group) for group in groups]
-    judges.announce([need for study in studies for need in study.calls_left()])
-    while studies:  # a finished study lets go of its model
-        results.extend(studies.pop(0).conduct())
-    return results, []
+    def run(self, context: Context) -> None:
+        config, results = self.config, context.results
+        if context.dry_run:
+            state = "once" if isinstance(config, ExportConfig) else "for each run"
+            results.listed.append((f"steer {self.name}", state))
+        elif isinstance(config, ExportConfig):
+            self._export_traces(context, config)
+        elif isinstance(config, PromptConfig):
+            runs = self._suitable(context)
+            require(len(runs) <= 1, "steer prompt takes one run. Name it after `prompt`.")
+            results.tables += [steer_prompt(run, config) for run in runs]
+        else:
+            self._run_studies(context)
+        results.waiting += self.judges.waiting.values()

@@ -1,4 +1,4 @@
-"""A round's batches, which all the processes that want the round make together."""
+"""Shares the batches of a round among all the processes that want it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,9 +11,9 @@ from store.database import insert
 
 
 class Batches:
-    """Slices of `order`, each claimed by an OS lock. `make` gives a slice's `generation_rows`.
+    """Slices of `order`, each with a lock. `make` gives a slice's rows of `generation_rows`.
 
-    The first batch to be stored fixes the size. So one that runs out of memory fixes nothing.
+    The first batch to be stored fixes the size, so one that runs out of memory fixes nothing.
     """
 
     def __init__(
@@ -36,14 +36,15 @@ class Batches:
     def _rows(self) -> int:
         return sum(len(self._places(number)) for number in self._done)
 
-    def look(self) -> int:
-        """Learn what is stored, and say how many rows."""
+    def refresh(self) -> int:
+        """Read which batches are stored, and return how many rows they hold."""
         sql = "SELECT DISTINCT batch, batch_size FROM generation_rows WHERE key = ?"
         if stored := self._store.exists() and self._store.select(sql, self._key):
             self._size, self._done = stored[0]["batch_size"], {row["batch"] for row in stored}
         return self._rows()
 
-    def _claim(self) -> tuple[int, FileLock] | None:
+    def _lock_next(self) -> tuple[int, FileLock] | None:
+        """Lock a free batch, or else wait for a locked one. Return None if all are done."""
         left = self._left()
         tries = [*((number, False) for number in left), *((number, True) for number in left)]
         for number, blocking in tries:
@@ -64,14 +65,12 @@ class Batches:
                 self._done.add(number)
 
     def fill(self, advance: Callable[[int], object] = lambda rows: None) -> None:
-        """Make the free batches, see the claimed ones out, and make those whose process has died.
-
-        `advance` hears of new rows, whoever made them.
-        """
-        while claim := self._claim():
-            (number, lock), before = claim, self._rows()
+        """Return once every batch is stored. `advance` is told of new rows, whoever made them."""
+        while locked := self._lock_next():
+            number, lock = locked
+            before = self._rows()
             try:
-                self.look()
+                self.refresh()
                 if number in self._left():
                     self._add(number)
             finally:

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from stages.eval.suite import Run
-from stages.steer.rounds import RANDOM, Directions, Writer, WriterConfig, check_magnitudes
+from stages.inputs.runs import Run
+from stages.steer.rounds import GenerationConfig, Rounds
 from stages.table import Table
 from tempbench.errors import require, require_positive
 from tempbench.lm.directions import Mode
 from tempbench.lm.generation import Sampling
+from tempbench.steering.generation import RANDOM, Write, check_feature, prompt_row
+from tempbench.steering.study import check_magnitudes
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptConfig(WriterConfig):
+class PromptConfig(GenerationConfig):
     feature: int
     prompt: str
     magnitudes: tuple[float, ...] = (-0.5, 0.25, 0.5, 1.0)
@@ -33,18 +35,15 @@ class PromptConfig(WriterConfig):
 
 
 def steer_prompt(run: Run, config: PromptConfig) -> Table:
-    c, facts, layer = config, run.cache.facts, run.config.layer
-    require(
-        0 <= c.feature < run.config.n_latents,
-        f"{run.work.name} has features 0 to {run.config.n_latents - 1}, not {c.feature}.",
-    )
-    median = facts["median_norms"][facts["layers"].index(layer)]
-    writer = Writer(run.store, "prompt", c, run)
-    plain = writer.row("prompt", c.prompt, c.chat)._replace(feature=c.feature)
+    c, cached, layer = config, run.cache.metadata, run.config.layer
+    check_feature(run.config, c.feature, run.work.name)
+    median = cached.median_norms[cached.layers.index(layer)]
+    rounds = Rounds(run.store, "prompt", c, cached)
+    plain = prompt_row(rounds.lm, "prompt", c.prompt, c.chat)._replace(feature=c.feature)
     own = [plain._replace(magnitude=magnitude) for magnitude in c.magnitudes if magnitude]
     rows = [plain, *own, *(row._replace(feature=0, control=RANDOM) for row in own)]
     sampling = Sampling(c.max_tokens, c.temperature)
-    made = writer.round("prompt", rows, sampling, Directions(run, median, c.mode))
+    made = rounds.generate("prompt", rows, sampling, Write(median, c.mode), run)
     lines = [
         [row.control or (f"feature {c.feature}" if row.magnitude else "none"), row.magnitude, text]
         for row, text, _ in made

@@ -1,7 +1,8 @@
 """Reading the questions, problems or traces that a study starts from."""
 
+import random
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stages.data import Data, open_data
 from stages.settings import make_key
@@ -9,6 +10,7 @@ from tempbench.errors import InputError, require
 from tempbench.progress import log
 
 ID_COLUMNS = ("question_id", "unique_id", "id")
+SHUFFLE_SEED = 1234
 
 
 class Questions(NamedTuple):
@@ -29,7 +31,7 @@ def _has(data: Data, columns: Sequence[str]) -> bool:
 
 
 def read_questions(source: str, columns: Sequence[str], distinct: bool = True) -> Questions:
-    """A row's id is its `question_id`, `unique_id` or `id`, or else a hash of its first column."""
+    """Read the columns. A row's id is the first of ID_COLUMNS, or a hash of its first column."""
     data, skipped = open_data(source), 0
     own_id = next(([name] for name in ID_COLUMNS if _has(data, [*columns, name])), [])
     rows, seen = [], dict[str, str]()
@@ -51,3 +53,18 @@ def read_questions(source: str, columns: Sequence[str], distinct: bool = True) -
         log.info("Skipped %d empty rows of %s.", skipped, data.label)
     require(rows, f"{data.label} has no row with a {columns[0]}. Choose another file.")
     return Questions(data, rows)
+
+
+def user_messages(data: Data, count: int) -> list[str]:
+    """Sample the column `text`, which holds texts or conversations. Take the user's first turn."""
+    texts = []
+    for record in data.records(["text"]):
+        if isinstance(turns := record.values["text"], list):
+            own = (t for t in turns if isinstance(t, dict) and t.get("role") == "user")
+            record = record._replace(values={"text": next(own, dict[str, Any]()).get("content")})
+        texts.append(record.text("text").strip())
+    kept = [text for text in texts if text]
+    require(kept, f"{data.label} holds no user's message. Choose other prompts.")
+    if len(kept) < len(texts):
+        log.info("Skipped %d rows of %s without a message.", len(texts) - len(kept), data.label)
+    return random.Random(SHUFFLE_SEED).sample(kept, min(count, len(kept)))

@@ -1,35 +1,31 @@
-"""A round of generation: fixed rows in fixed batches, stored as each batch ends."""
+"""Rounds of generation in the store. Each batch is stored as it ends, so a round can resume."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import cache, cached_property
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from typing import Any, Literal
 
-import torch
-from torch import Tensor
-
-from stages.cache.text import Dtype
-from stages.eval.suite import Run
-from stages.inputs.models import model_facts, model_identity, named_model, recorded_model
+from stages.inputs.models import Dtype, chosen_model, model_identity, model_metadata
+from stages.inputs.runs import Run
 from stages.jobs.graph import Job, perform
 from stages.jobs.progress import Progress
 from stages.settings import make_key, make_name
 from stages.steer.batches import Batches
 from store import Outcome, Request, Running, Store
+from store.metadata import GenerationMetadata, ModelMetadata
 from tempbench.devices import describe
 from tempbench.errors import require, require_positive
-from tempbench.lm.directions import Mode, feature_slabs, random_slabs, slab_count
-from tempbench.lm.generation import Sampling, Steering, chat_ids, generate
+from tempbench.lm.directions import slab_count
+from tempbench.lm.generation import Sampling
 from tempbench.lm.model import LanguageModel
-from tempbench.lm.source import locate
-from tempbench.lm.tokens import tokenize
+from tempbench.steering import generation
+from tempbench.steering.generation import Directions, Generation, Row, Write
 
 VERSION = 1
-RANDOM = "random"
 
 
 @dataclass(frozen=True, kw_only=True)
-class WriterConfig:
+class GenerationConfig:
     model: str | None = field(default=None, compare=False)
     """The model that generates; by default the one that the dictionary was trained on."""
     adapter: str | None = field(default=None, compare=False)
@@ -46,185 +42,93 @@ class WriterConfig:
         """The files and datasets that it reads."""
         return []
 
-
-def check_magnitudes(name: str, magnitudes: Sequence[float]) -> None:
-    require(any(magnitudes), f"{name} needs a number other than 0.")
-    require(all(abs(m) < float("inf") for m in magnitudes), f"{name} must be finite.")
-    require(len(set(magnitudes)) == len(magnitudes), f"{name} holds a number twice. Keep one.")
+    def language_model(self, usual: ModelMetadata) -> LanguageModel:
+        return chosen_model(usual, self.model, self.adapter, self.model_dtype)
 
 
-class Row(NamedTuple):
-    question_id: str
-    prompt: str
-    ids: Sequence[int]
-    """All that the model reads before it generates."""
-    rollout: int = 0
-    feature: int | None = None
-    """For the control, which of the random directions."""
-    control: str | None = None
-    magnitude: float = 0.0
+def _stored(made: Generation, position: int) -> dict[str, Any]:
+    columns = {name: value for name, value in made.row._asdict().items() if name != "ids"}
+    return columns | {"text": made.text, "token_ids": made.ids, "position": position}
 
 
-class Generation(NamedTuple):
-    row: Row
-    text: str
-    ids: list[int]
+@dataclass(frozen=True)
+class Rounds:
+    """Generates with one model, and never does a stored round again."""
 
-    @property
-    def fields(self) -> dict[str, str]:
-        """What a judge sees."""
-        return {"prompt": self.row.prompt, "generation": self.text}
-
-
-class Directions(NamedTuple):
-    """How rows write to a run's layer."""
-
-    run: Run
-    norm: float = 1.0
-    """The length of a write of magnitude 1."""
-    mode: Mode = "V0"
-    prompt: bool = True
-    """Write to the prompt's positions too."""
-
-    @property
-    def slab_count(self) -> int:
-        return slab_count(self.run.config.window, self.mode)
-
-    def identity(self) -> list[object]:
-        """All that a random direction depends on."""
-        return [self.run.config.layer, self.norm, self.slab_count, self.mode == "V2", self.prompt]
-
-    def table(self, rows: Sequence[Row], seed: int) -> dict[tuple[int | None, str | None], Tensor]:
-        """The slabs (T, d) of each feature and control among the rows."""
-        shape = self.slab_count, self.run.config.d_in
-        found: dict[tuple[int | None, str | None], Tensor] = {(None, None): torch.zeros(shape)}
-        for draw in {row.feature for row in rows if row.control}:
-            found[draw, RANDOM] = random_slabs(*shape, _seed(seed, RANDOM, draw))
-        if own := {row.feature for row in rows if row.feature is not None and not row.control}:
-            dictionary = self.run.dictionary()
-            found |= {(f, None): feature_slabs(dictionary, f, self.mode) for f in own}
-        return {name: self.norm * slabs for name, slabs in found.items()}
-
-
-def _seed(*parts: object) -> int:
-    return int(make_key(*parts), 16)
-
-
-class Writer:
-    """The model that generates. `before` runs ahead of any round that is not done."""
-
-    def __init__(
-        self,
-        store: Store,
-        study: str,
-        config: WriterConfig,
-        run: Run | None,
-        before: Callable[[], object] = lambda: None,
-    ) -> None:
-        self.store, self._study, self._config = store, study, config
-        self._run, self._before = run, before
+    store: Store
+    study: str
+    config: GenerationConfig
+    usual: ModelMetadata
+    """The model to use unless the config names one."""
+    check: Callable[[], object] = lambda: None
+    """Runs before any round that is not done."""
 
     @cached_property
     def lm(self) -> LanguageModel:
-        c = self._config
-        if c.model or self._run is None:
-            require(c.model, "Name the model that generates, with --model.")
-            return named_model(str(c.model), c.adapter, c.model_dtype)
-        facts = self._run.cache.facts | {"model_dtype": c.model_dtype}
-        adapter = {"adapter": asdict(locate(c.adapter, adapter=True))} if c.adapter else {}
-        return recorded_model(facts | adapter)
+        return self.config.language_model(self.usual)
 
     def identity(self) -> list[object]:
-        return [VERSION, model_identity(self.lm), self.lm.dtype, self._config.seed]
+        return [VERSION, model_identity(self.lm), self.lm.dtype, self.config.seed]
 
-    def row(self, question_id: str, prompt: str, chat: bool = True) -> Row:
-        """An unsteered row: a user's turn, or plain text for a model without a chat template."""
-        tokenizer = self.lm.tokenizer
-        templated = chat and tokenizer.chat_template
-        ids = chat_ids(tokenizer, prompt) if templated else tokenize(tokenizer, prompt).ids
-        return Row(question_id, prompt, ids)
+    def _prepare(self, rows: Sequence[Row], sampling: Sampling) -> None:
+        longest, most = max(len(row.ids) for row in rows), self.lm.max_positions
+        require(
+            most is None or longest + sampling.max_tokens <= most,
+            f"A prompt of {longest:,} tokens and {sampling.max_tokens:,} new ones do not fit "
+            f"the {most} positions of {self.lm.source.name}. Ask for fewer with --set.",
+        )
+        self.check()
+        _ = self.lm.model
 
-    def decode(self, ids: Sequence[int]) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self.lm.tokenizer.decode(ids, **options))
-
-    def round(
+    def generate(
         self,
         name: str,
         rows: Sequence[Row],
         sampling: Sampling,
-        directions: Directions | None = None,
+        write: Write | None = None,
+        run: Run | None = None,
     ) -> list[Generation]:
-        """Rows that share a round's name, a question and a rollout share their random draws.
-
-        So two magnitudes differ by the steering alone, and a new name gives fresh rollouts.
-        """
-        own = any(row.feature is not None and not row.control for row in rows)
-        run = directions.run.work if directions and own else None
-        source = [directions.identity(), run and [run.key, directions.mode]] if directions else None
+        """Generate a round, as the library's `Generate` does. To `write`, it needs the `run`."""
+        seed, source, own = self.config.seed, None, None
+        if write and run:
+            # Random directions are keyed without the run, so that dictionaries share them.
+            own = run.work if generation.own_features(rows) else None
+            slabs = slab_count(run.config.window, write.mode)
+            shape = [run.config.layer, write.norm, slabs, write.mode == "V2", write.prompt]
+            source = [shape, [own.key, write.mode] if own else None]
         key = make_key("generate", self.identity(), name, rows, sampling, source)
-        about = {"study": self._study, "round": name, "run": run and run.key}
+        metadata = GenerationMetadata(study=self.study, round=name, run=own.key if own else None)
         request = Request(
-            key=key,
-            kind="generation",
-            default_name=make_name(key, self._study, name, run.default_name if run else ""),
-            has_folder=False,
-            config=sampling._asdict() | {"seed": self._config.seed},
-            facts=model_facts(self.lm) | about,
-            inputs=[run.key] if run else [],
+            key,
+            make_name(key, self.study, name, own.default_name if own else ""),
+            metadata.with_model(model_metadata(self.lm)),
+            config=sampling._asdict() | {"seed": seed},
+            inputs=[own.key] if own else [],
             total=len(rows),
         )
 
-        def prepare() -> None:
-            longest, most = max(len(row.ids) for row in rows), self.lm.max_positions
-            require(
-                most is None or longest + sampling.max_tokens <= most,
-                f"A prompt of {longest:,} tokens and {sampling.max_tokens:,} new ones do not fit "
-                f"the {most} positions of {self.lm.source.name}. Ask for fewer with --set.",
-            )
-            self._before()
-            _ = self.lm.model
+        @cache
+        def directions() -> Directions | None:
+            if not (write and run):
+                return None
+            return generation.directions(rows, write, run.config, run.dictionary, seed)
 
-        # The longest go first, so a lack of memory shows at once. Equal prompts are read once.
-        order = sorted(range(len(rows)), key=lambda i: (-len(rows[i].ids), rows[i].ids))
-        make = self._maker(name, rows, sampling, directions)
-        batches = Batches(self.store, key, order, self._config.batch_size, make)
+        def make(places: Sequence[int]) -> list[dict[str, Any]]:
+            batch = [rows[i] for i in places]
+            made = generation.generate_batch(self.lm, name, batch, sampling, directions(), seed)
+            return list(map(_stored, made, places))
+
+        order = generation.batch_order(rows)
+        batches = Batches(self.store, key, order, self.config.batch_size, make)
 
         def action(running: Running) -> Outcome:
-            with Progress(running, len(rows), "rows", batches.look()) as progress:
+            with Progress(running, len(rows), "rows", batches.refresh()) as progress:
                 batches.fill(progress.advance)
             return Outcome()
 
         device = describe(self.lm.device)
+        prepare = partial(self._prepare, rows, sampling)
         perform(self.store, Job(request, action, device, prepare, assist=lambda _: batches.fill()))
         sql = "SELECT text, token_ids FROM generation_rows WHERE key = ? ORDER BY position"
         stored = zip(rows, self.store.select(sql, key), strict=True)
         return [Generation(row, made["text"], made["token_ids"]) for row, made in stored]
-
-    def _maker(
-        self, name: str, rows: Sequence[Row], sampling: Sampling, directions: Directions | None
-    ) -> Callable[[Sequence[int]], list[dict[str, Any]]]:
-        """What generates the rows at some places, as one batch."""
-        seed = self._config.seed
-        table = cache(lambda: directions.table(rows, seed) if directions else {})
-
-        def make(places: Sequence[int]) -> list[dict[str, Any]]:
-            batch, steering = [rows[i] for i in places], None
-            if directions:
-                slabs = torch.stack([r.magnitude * table()[r.feature, r.control] for r in batch])
-                layer, trailing = directions.run.config.layer, directions.mode == "V2"
-                steering = Steering(layer, slabs, directions.prompt, trailing)
-            seeds = [_seed(seed, name, row.question_id, row.rollout) for row in batch]
-            new = generate(self.lm, [row.ids for row in batch], seeds, sampling, steering)
-            made = zip(places, new, strict=True)
-            return [self._stored(rows[i], ids) | {"position": i} for i, ids in made]
-
-        return make
-
-    def _stored(self, row: Row, ids: list[int]) -> dict[str, Any]:
-        # Some tokenizers drop the space that opens a text, so the prompt's end goes in front.
-        lead = self.decode(row.ids[-1:])
-        whole = self.decode([*row.ids[-1:], *ids])
-        text = whole[len(lead) :] if whole.startswith(lead) else self.decode(ids)
-        kept = {name: value for name, value in row._asdict().items() if name != "ids"}
-        return kept | {"text": text, "token_ids": ids}

@@ -1,94 +1,98 @@
-"""What the two studies share: judged rounds, locked selections, and scores beside a control."""
+"""The bookkeeping that both studies share: judge calls, saved selections and evaluations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from stages.eval.readout import draws
-from stages.eval.suite import Run, Score, outcome
+from stages import descriptions
 from stages.grading.judges import Judges, Need, Pending
 from stages.grading.rubric import Answers, Fields, Rubric, load_rubric
-from stages.inputs.models import model_facts
+from stages.inputs.evaluations import outcome
+from stages.inputs.models import model_metadata
+from stages.inputs.runs import Run
 from stages.jobs.graph import Job, Results, perform
 from stages.settings import as_text, changed, make_key, make_name
-from stages.steer.rounds import RANDOM, Writer, WriterConfig
+from stages.steer.rounds import GenerationConfig, Rounds
 from store import Outcome, Request, Store, Work
-from tempbench.errors import InputError, require
-from tempbench.metrics.probes import resampled
-from tempbench.metrics.steering import Floats, interval, known_mean
+from store.metadata import EvaluationMetadata, Metadata, SelectionMetadata
+from tempbench.errors import require
+from tempbench.evals.description import Description
+from tempbench.evals.suite import Score
+from tempbench.steering.generation import RANDOM, Generate, Generation
+from tempbench.steering.mining import Ranking
+from tempbench.steering.study import Grader, SteeringResult, UnscoredError, check_scored
 
-C = TypeVar("C", bound=WriterConfig)
-MOST_UNSCORED = 0.1
+C = TypeVar("C", bound=GenerationConfig)
+M = TypeVar("M", bound=Metadata)
 INPUTS = ("data", "traces", "problems", "rubric", "coherence_rubric", "sentence_rubric")
+INTERVALS = ("_low", "_high")
 
 
-class UnscoredError(InputError):
-    """Too few verdicts to choose by. Other runs can still go on."""
-
-
-def study_rubric(source: str, *answers: str) -> Rubric:
-    """A rubric that gives these numbers or, with none, a label for each sentence."""
+def study_rubric(source: str, *numbers: str) -> Rubric:
+    """Load a rubric that gives these numbers or, with none, a label for each sentence."""
     rubric = load_rubric(source)
-    numbers = {name for name, a in (rubric.answers or {}).items() if a.low is not None}
     require(
-        (set(answers) <= numbers if answers else rubric.per_sentence)
+        (set(numbers) <= set(rubric.numbers) if numbers else rubric.per_sentence)
         and set(rubric.fields) <= {"prompt", "generation"},
         f"Here the rubric {source} may use only $prompt and $generation, and must have "
-        + (f"numbers named {' and '.join(answers)} as answers." if answers else "per_sentence."),
+        + (f"numbers named {' and '.join(numbers)} as answers." if numbers else "per_sentence."),
     )
     return rubric
 
 
-def judged(judges: Judges, rubric: Rubric, items: Sequence[Fields]) -> list[Answers | None]:
-    answers = [verdict.answers for verdict in judges.grade(rubric, items, for_study=True)]
-    if (missing := answers.count(None)) > MOST_UNSCORED * len(answers):
-        retry = f"Run `{judges.command(rubric)}`" if judges.later else "Repeat the command"
-        raise UnscoredError(
-            f"{missing:,} of {len(answers):,} rows are unscored by {rubric.name}, and over a tenth "
-            f"is too many to select from. {retry} to retry them; judge_calls has the replies."
-        )
+def judge_answers(judges: Judges, rubric: Rubric, items: Sequence[Fields]) -> list[Answers | None]:
+    """Return the judge's answers for each item, or None. Too many of None is an error."""
+    answers = [grade.answers for grade in judges.grade(rubric, items, for_study=True)]
+    retry = f"Run `{judges.command(rubric)}`" if judges.later else "Repeat the command"
+    fix = f"{retry} to retry them; judge_calls has the replies."
+    check_scored([own is None for own in answers], rubric.name, fix)
     return answers
 
 
-def column(answers: Sequence[Answers | None], name: str) -> Floats:
-    return np.array([np.nan if own is None else own[name] for own in answers], float)
+def grader(judges: Judges, rubric: Rubric, *numbers: str) -> Grader:
+    """Return a grading function for the library, which gives these answers of the rubric."""
+
+    def grade(generations: Sequence[Generation]) -> list[list[int] | None]:
+        items = [{"prompt": g.row.prompt, "generation": g.text} for g in generations]
+        answers = judge_answers(judges, rubric, items)
+        return [[own[name] for name in numbers] if own else None for own in answers]
+
+    return grade
 
 
-def locked(
-    store: Store, kind: str, key: str, name: str, make: Callable[[], Outcome], **facts: Any
-) -> Work:
-    """Work that is made once and then stands, whatever verdicts arrive later.
+def record_once(
+    store: Store, key: str, metadata: M, make: Callable[[], Outcome], name: str | None = None
+) -> Work[M]:
+    """Return the work of this key. Once it is made, grades that arrive later do not change it.
 
-    `make` runs before the store hears of it, so a wait for the judge is no failure.
+    `make` runs before the work is recorded as begun, so waiting for a judge is not a failure.
     """
-    request = Request(
-        key=key,
-        kind=kind,
-        default_name=make_name(key, name),
-        has_folder=False,
-        config={},
-        facts=facts,
-        whereabouts=facts,
-    )
-    once = cache(make)
-    work = perform(store, Job(request, lambda _: once(), prepare=once))
-    assert work
-    return work
+    request, once = Request(key, make_name(key, name or metadata.kind), metadata), cache(make)
+    return perform(store, Job(request, lambda _: once(), prepare=once))
 
 
-@dataclass(frozen=True)
-class Arm:
-    """A run's features, or random directions in their place."""
+@contextmanager
+def postponing(results: Results, name: str) -> Iterator[None]:
+    """Note the work as skipped if its rows wait for `tempbench judge`."""
+    try:
+        yield
+    except Pending as wait:
+        results.skipped.append((name, str(wait)))
+
+
+class Condition(NamedTuple):
+    """What one evaluation steers with: a run's features, or random directions in their place."""
 
     run: Run
     control: str | None = None
     shared: bool = False
-    """A control that is the same for every dictionary of the layer."""
+    """Whether it is a control that serves every dictionary of the cache and layer."""
 
     @property
     def name(self) -> str:
@@ -100,151 +104,144 @@ class Arm:
         return [self.control, [run.cache.key, run.config.layer] if self.shared else run.work.key]
 
 
-class Point(NamedTuple):
-    feature: int
-    magnitude: float
-    metric: str
-    value: float
-    n: int
-    low: float = np.nan
-    high: float = np.nan
-
-
-class Result(NamedTuple):
-    scores: list[Score]
-    points: list[Point]
-    facts: Mapping[str, Any]
-    unbiased: str
-    """The `estimate` on which runs are compared."""
-
-
 class Study(ABC, Generic[C]):
-    """One study of runs that share a cache and a layer. Making one changes nothing."""
+    """One study of runs that share a cache and a layer. Creating it changes nothing."""
 
-    name: ClassVar[str]
+    description: ClassVar[Description]
     version: ClassVar[int]
     rubrics: Sequence[Rubric]
-    """The first gives the study's statistic."""
+    """The first gives the study's headline score."""
     data: str
-    """Names the questions."""
+    """The name of the questions, for tables."""
     origins: object
     """Where its inputs come from. A later study of the same origins supersedes an earlier one."""
 
     def __init__(self, judges: Judges, config: C, runs: Sequence[Run]) -> None:
         self.judges, self.store, self.config, self.runs = judges, judges.store, config, runs
-
-    def new_writer(self, config: WriterConfig | None = None) -> Writer:
-        def check_judges() -> None:
-            for rubric in self.rubrics:
-                self.judges.check(rubric)
-
-        return Writer(self.store, self.name, config or self.config, self.runs[0], check_judges)
-
-    @cached_property
-    def writer(self) -> Writer:
-        """First used after the base model's turn, so that only one model is in memory."""
-        return self.new_writer()
-
-    def arms(self) -> list[Arm]:
-        return [*map(Arm, self.runs), Arm(self.runs[0], RANDOM, shared=True)]
+        self.name = self.description.name
+        self.cached = runs[0].cache.metadata
+        self._model = model_metadata(config.language_model(self.cached)).model
 
     @classmethod
     @abstractmethod
     def needs(cls, config: C, runs: int, controls: int) -> list[Need]:
-        """The most judge calls that this many arms can take."""
+        """Return the most judge calls that this many runs and controls can take."""
 
     @abstractmethod
     def prepare(self) -> object:
-        """Do the steps that all arms share. The result identifies the data that they used."""
+        """Do the work that all conditions share, and return what identifies the data it used."""
 
     @abstractmethod
-    def measure(self, arm: Arm) -> Result: ...
+    def measure(self, condition: Condition) -> SteeringResult: ...
+
+    def conditions(self) -> list[Condition]:
+        return [*map(Condition, self.runs), Condition(self.runs[0], RANDOM, shared=True)]
+
+    def new_rounds(self) -> Rounds:
+        return Rounds(self.store, self.name, self.config, self.cached, self._check_judges)
+
+    def _check_judges(self) -> None:
+        for rubric in self.rubrics:
+            self.judges.check(rubric)
 
     @cached_property
-    def _model(self) -> dict[str, Any]:
-        return model_facts(self.new_writer().lm)
+    def rounds(self) -> Rounds:
+        """This holds its model, so it is first used once the base model is no longer needed."""
+        return self.new_rounds()
 
-    def _inputs(self) -> dict[str, str]:
-        """The user's own files and rubrics that no column names, to tell studies apart."""
-        own = (f for f in fields(self.config) if f.name in INPUTS)
-        values = {f.name: (getattr(self.config, f.name), f.default) for f in own}
-        return {name: Path(value).name for name, (value, usual) in values.items() if value != usual}
+    def generator(self, run: Run) -> Generate:
+        return partial(self.rounds.generate, run=run)
 
-    def _question(self, arm: Arm) -> str:
+    def selection(
+        self, key: str, name: str, run: Run, stage: str, rank: Callable[[], Ranking]
+    ) -> Ranking:
+        """Return the saved ranking of this key, or else rank the run's features and save that."""
+        metadata = SelectionMetadata(run=run.work.key, study=self.name, stage=stage)
+
+        def make() -> Outcome:
+            return Outcome(replace(metadata, **rank()._asdict()))
+
+        name = f"{name} {run.work.default_name}"
+        saved = record_once(self.store, key, metadata, make, name).metadata
+        return Ranking(saved.features, saved.scores)
+
+    def _question(self, condition: Condition) -> str:
         judges = [(rubric.name, self.judges.name(rubric)) for rubric in self.rubrics]
-        asked = [changed(self.config), self.origins, self._model["model"], judges]
-        return make_key("steer", self.name, asked, arm.identity)
+        asked = [changed(self.config), self.origins, self._model, judges]
+        return make_key("steer", self.name, asked, condition.identity)
 
     def calls_left(self) -> list[Need]:
-        finished = self.store.work("kind = 'evaluation' AND status = 'done'")
-        done = {work.facts["question"] for work in finished}
-        left = [arm for arm in self.arms() if self._question(arm) not in done]
-        controls = sum(bool(arm.control) for arm in left)
+        done = {w.metadata.question for w in self.store.work(EvaluationMetadata, "status = 'done'")}
+        left = [own for own in self.conditions() if self._question(own) not in done]
+        controls = sum(own.control is not None for own in left)
         return self.needs(self.config, len(left) - controls, controls) if left else []
 
-    def conduct(self) -> Results:
-        results, arms = Results(), self.arms()
-        try:
-            contents = self.prepare()
-        except Pending as wait:
-            return Results(skipped=[(f"steer {self.name}", str(wait))])
+    def perform(self, results: Results) -> None:
+        """Measure and record each condition. One that lacks its grades does not stop the others."""
+        contents = self.prepare()
         judges = [(self.judges.identity(rubric), rubric.contents) for rubric in self.rubrics]
-        method = [self.version, changed(self.config), self.writer.identity(), judges]
+        method = [self.version, changed(self.config), self.rounds.identity(), judges]
         self.protocol = make_key("steer", self.name, method, contents, self.runs[0].config.layer)
-        for arm in arms:
+        for condition in self.conditions():
             try:
-                results.done.append(self._record(arm, self.measure(arm)))
-            except Pending as wait:
-                results.skipped.append((arm.name, str(wait)))
+                with postponing(results, condition.name):
+                    results.done.append(self._record(condition, self.measure(condition)))
             except UnscoredError as error:
-                results.failed.append((arm.name, str(error)))
-        return results
+                results.failed.append((condition.name, str(error)))
 
-    def _record(self, arm: Arm, result: Result) -> Work:
-        """The result is in the key: when a retry fills in a verdict, the new scores supersede."""
-        run, key = arm.run, make_key(self.protocol, arm.identity, result)
-        request = Request(
-            key=key,
-            kind="evaluation",
-            default_name=make_name(key, "steer", self.name, arm.name),
-            has_folder=False,
-            config=asdict(self.config),
-            facts={
-                "suite": self.name,
-                "run": None if arm.shared else run.work.key,
-                "control": arm.control,
-                "cache": run.cache.key,
-                "layer": run.config.layer,
-                "data": self.data,
-                "model": self._model["model"],
-                "judge": self.judges.name(self.rubrics[0]),
-                "settings": f"steered {as_text(changed(self.config) | self._inputs())}".strip(),
-                "protocol": self.protocol,
-                "question": self._question(arm),
-            },
-            inputs=[run.cache.key if arm.shared else run.work.key],
-        )
-        scores = [score._replace(control=arm.control) for score in result.scores]
-        tables = {
-            "steering_points": [point._asdict() for point in result.points],
-            "resamples": [_draws(result)],
+    def _metadata(self, condition: Condition) -> EvaluationMetadata:
+        run, config = condition.run, self.config
+        # No column names the user's own files and rubrics, so they are shown among the settings.
+        own_inputs = {
+            field.name: Path(getattr(config, field.name)).name
+            for field in fields(config)
+            if field.name in INPUTS and getattr(config, field.name) != field.default
         }
-        work = perform(self.store, Job(request, lambda _: outcome(scores, tables, **result.facts)))
-        assert work
-        return work
+        return EvaluationMetadata(
+            suite=self.name,
+            run=None if condition.shared else run.work.key,
+            control=condition.control,
+            cache=run.cache.key,
+            layer=run.config.layer,
+            data=self.data,
+            model=self._model,
+            judge=self.judges.name(self.rubrics[0]),
+            settings=f"steered {as_text(changed(config) | own_inputs)}".strip(),
+            protocol=self.protocol,
+            question=self._question(condition),
+        )
 
+    def _same_scores(self, new: EvaluationMetadata, scores: Sequence[Score]) -> str | None:
+        """Find the key of an evaluation that differs from this one only in its intervals.
 
-@np.errstate(invalid="ignore")
-def _draws(result: Result) -> dict[str, Any]:
-    values = np.array([s.value for s in result.scores if s.metric == result.unbiased and s.item])
-    counts = resampled(len(values))
-    means = counts @ np.nan_to_num(values) / (counts @ ~np.isnan(values))
-    return draws(result.unbiased, None, "questions", len(values), means)
+        A key hashes every number, and numpy need not round or draw alike on another machine.
+        """
+        fresh = {(s.metric, s.item): s.value for s in scores if not s.metric.endswith(INTERVALS)}
+        alike = "status = 'done' AND (facts ->> 'protocol') = ?"
+        for work in reversed(self.store.work(EvaluationMetadata, alike, new.protocol)):
+            old = work.metadata
+            if (old.run, old.cache, old.control) == (new.run, new.cache, new.control):
+                rows = self.store.select("FROM scores WHERE key = ?", work.key)
+                stored = {(row["metric"], row["item"]): row["value"] for row in rows}
+                values = np.array([stored.get(name, np.inf) for name in fresh], float)
+                if np.allclose(values, list(fresh.values()), rtol=1e-9, atol=1e-12, equal_nan=True):
+                    return work.key
+        return None
 
-
-def estimate(metric: str, values: Floats, questions: Sequence[str]) -> list[Score]:
-    """A mean over questions, with its bootstrap interval and each question's share."""
-    low, high = interval(values)
-    whole = {metric: known_mean(values), f"{metric}_low": low, f"{metric}_high": high}
-    shares = [Score(metric, value, item=q) for q, value in zip(questions, values, strict=True)]
-    return [*(Score(*pair) for pair in whole.items()), *shares]
+    def _record(self, condition: Condition, result: SteeringResult) -> Work[EvaluationMetadata]:
+        """The key holds the result, so that new scores supersede when a retry fills in a grade."""
+        metadata = self._metadata(condition)
+        found = [result.scores, result.steering_points, result.details, result.resamples[0].metric]
+        key = self._same_scores(metadata, result.scores)
+        key = key or make_key(self.protocol, condition.identity, found)
+        request = Request(
+            key,
+            make_name(key, "steer", self.name, condition.name),
+            metadata,
+            config=asdict(self.config),
+            inputs=[metadata.run or metadata.cache],
+        )
+        scores = [score._replace(control=condition.control) for score in result.scores]
+        made = outcome(metadata, replace(result, scores=scores))
+        descriptions.record(self.store, self.description)
+        return perform(self.store, Job(request, lambda _: made))

@@ -7,7 +7,7 @@ MAX_CHARACTERS = 500
 
 
 def boxed(text: str) -> str | None:
-    """What the last complete \\boxed{…} holds; None if there is none, or it is empty."""
+    """Return what the last complete \\boxed{…} holds; None if there is none, or it is empty."""
     for opening in reversed(list(re.finditer(r"\\boxed\s*\{", text))):
         depth, rest = 1, text[opening.end() :]
         for brace in re.finditer(r"\\.|[{}]", rest):
@@ -18,7 +18,7 @@ def boxed(text: str) -> str | None:
 
 
 def _plain(latex: str) -> str:
-    """Without differences of spacing and size, which would cost a parse or defeat it."""
+    """Remove spacing and size commands, so that most equal answers need no parsing."""
     bare = re.sub(r"\\[,;:! ]|\\(left|right)\b|\s", "", latex.lower())
     return re.sub(r"\\[dt]frac", r"\\frac", bare).rstrip(".")
 
