@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from stages.inputs.models import named_model
-from stages.steer.backtracking import BacktrackingConfig
 from tempbench.lm.directions import random_slabs
 from tempbench.lm.generation import Sampling, Steering, chat_ids, generate
 from tempbench.lm.model import LanguageModel
+from tempbench.steering.backtracking import Config
 
 PROMPT = "A tank fills in 3 hours and drains in 5. How long does it take to fill with both open?"
 
@@ -36,7 +36,7 @@ def main() -> None:
     arguments = parser.parse_args()
     lm, tokens = named_model(arguments.model), arguments.tokens
     prompt, layer = chat_ids(lm.tokenizer, PROMPT), lm.n_layers // 3
-    magnitudes = torch.tensor(BacktrackingConfig().magnitudes)
+    magnitudes = torch.tensor(Config().magnitudes)
     slabs, rows = magnitudes[:, None, None] * random_slabs(1, lm.d, 0), len(magnitudes)
     one_row(lm, prompt, layer, slabs[0], 2)  # loads the weights
 

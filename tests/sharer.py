@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from stages.steer import rounds
+from tempbench.steering import generation
 
 
 def take_turns(notes, fatal):
@@ -12,7 +12,7 @@ def take_turns(notes, fatal):
 
     Neither process ends its first batch before the other has begun one.
     """
-    generate, line = rounds.generate, f"{os.getpid():9}\n"
+    generate, line = generation.generate, f"{os.getpid():9}\n"
 
     def noted(lm, prompts, seeds, sampling, steering):
         if steering:
@@ -26,4 +26,4 @@ def take_turns(notes, fatal):
                 time.sleep(0.05)
         return generate(lm, prompts, seeds, sampling, steering)
 
-    rounds.generate = noted
+    generation.generate = noted

@@ -13,10 +13,10 @@ import sharer
 import tiny
 from conftest import Cli
 
-from stages import cache, train
-from stages.steer import rounds
 from stages.steer.batches import Batches
 from store import Store
+from tempbench import Bench
+from tempbench.steering import generation
 
 SCORES = "SELECT run, control, metric, value FROM leaderboard"
 
@@ -29,13 +29,12 @@ def sets(**settings):
 def world(tmp_path_factory, corpus):
     """A folder with the model, its LoRA, data, and a store with the runs `sae` and `txc`."""
     root = tmp_path_factory.mktemp("planted")
-    model, store = planted.save_model(root / "model"), Store(root / "store")
+    model, bench = planted.save_model(root / "model"), Bench(root / "store")
     planted.save_adapter(model, root / "lora")
-    cache.cache(store, {"model": str(model), "layer": 0, "data": str(corpus), "context": 16})
+    bench.cache(model, layer=0, data=corpus, context=16)
     small = {"d_sae": 8, "k_pos": 2, "steps": 1, "batch_size": 4, "kernels": "torch"}
     for name, own in {"sae": {"arch": "topk"}, "txc": {"arch": "txc-base", "window": 2}}.items():
-        [run] = train.train(store, small | own | {"name": name}).done
-        planted.plant(store.folder(run))
+        planted.plant(bench.train(**small, **own, name=name).path)
     tiny.write_jsonl(root / "traces.jsonl", planted.traces())
     problems = [
         {"problem": text, "answer": answer}
@@ -95,7 +94,8 @@ def test_the_planted_behaviour_is_induced_at_the_right_peak(
         assert len(text.split()) in (8, 8 // 4 + 8)
         return ("cat" in text) == (answer == "cat")
 
-    monkeypatch.setattr("stages.steer.backtracking.is_correct", is_correct)
+    for module in ("backtracking", "cohort"):
+        monkeypatch.setattr(f"tempbench.steering.{module}.is_correct", is_correct)
     result = cli(*backtracking)
     assert "control: random" in result.out and "has norm 0.099" in result.err
     found = scores(cli)
@@ -145,7 +145,7 @@ def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tm
     assert drawn >= {"figure-5a", "figure-8", "figure-9"}
 
 
-def test_no_coherent_cell_gives_no_value(cli, api, misalignment):
+def test_no_coherent_setting_gives_no_value(cli, api, misalignment):
     api.rule = lambda prompt: '{"align": 40, "coh": 69}'
     assert "no value" in cli(*misalignment).out
     assert scores(cli)["txc", "delta_align"] is None
@@ -166,7 +166,7 @@ def test_judging_later_needs_no_key_where_it_generates(cli, api, backtracking, m
     assert scores(cli)["sae", "delta_gc"] == 7
 
 
-def test_missing_verdicts_are_left_out_or_stop_the_selection(cli, api, backtracking):
+def test_missing_grades_are_left_out_or_stop_the_selection(cli, api, backtracking):
     def failing(marker):
         return lambda p: "hmm" if "<attempt>" in p and marker(p) else planted.judge(p)
 
@@ -186,7 +186,7 @@ def test_missing_verdicts_are_left_out_or_stop_the_selection(cli, api, backtrack
 def test_a_study_retried_from_another_folder_counts_once(
     cli, api, backtracking, world, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("stages.steer.study.MOST_UNSCORED", 0.5)
+    monkeypatch.setattr("tempbench.steering.study.MOST_UNSCORED", 0.5)
     failures = ["no"]
     api.rule = lambda prompt: failures.pop() if failures else planted.judge(prompt)
     cli(*backtracking, *sets(concurrency=1))
@@ -200,7 +200,7 @@ def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp
     command = ["steer", "prompt", "txc", "--feature", planted.FEATURE, "--prompt", "[b]the dog"]
     command += ["--magnitudes", "1,9", *sets(max_tokens=4, temperature=1)]
     other = Cli(shutil.copytree(cli.store, tmp_path / "other"), capsys)
-    sizes, real = [], rounds.generate
+    sizes, real = [], generation.generate
 
     def interrupted(lm, prompts, *rest):
         sizes.append(len(prompts))
@@ -208,7 +208,7 @@ def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp
             raise KeyboardInterrupt
         return real(lm, prompts, *rest)
 
-    monkeypatch.setattr(rounds, "generate", interrupted)
+    monkeypatch.setattr(generation, "generate", interrupted)
     assert cli.attempt(*command, *sets(batch_size=2)).code
     assert len(cli.sql("FROM generations")) == 2
     out = cli(*command, *sets(batch_size=5)).out

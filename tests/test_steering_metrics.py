@@ -9,15 +9,13 @@ import scipy.stats
 import tiny
 
 from stages.grading.sentences import sentence_spans
-from stages.steer import cohort
-from stages.steer.answers import boxed, is_correct
-from stages.steer.misalignment import MisalignmentConfig
 from stages.steer.questions import read_questions
-from stages.steer.rounds import Generation, Row
-from store import Store
 from tempbench.errors import InputError
 from tempbench.metrics import steering as metrics
 from tempbench.metrics.bootstrap import known_mean, mean_interval
+from tempbench.steering import cohort, mining, misalignment
+from tempbench.steering.answers import boxed, is_correct
+from tempbench.steering.generation import Generation
 
 NAN = np.nan
 
@@ -34,11 +32,11 @@ def test_delta_gc_by_hand():
     assert metrics.peak(gains[[0, 3]], [0, 4]) == 1
     assert metrics.peak(np.zeros((4, 2)), [0, 1, -1, -2]) == 2
     # Without question 1 the peak is at +1, where that question gains 1 and not 3.
-    # Without question 0, −2 has too few verdicts to be chosen.
+    # Without question 0, −2 has too few grades to be chosen.
     np.testing.assert_equal(metrics.held_out_gains(gains, magnitudes), [1, 1, NAN, NAN])
 
 
-def test_a_magnitude_with_few_verdicts_cannot_be_the_peak():
+def test_a_magnitude_with_few_grades_cannot_be_the_peak():
     assert metrics.peak(np.array([[1, 1, 1, NAN], [9, NAN, NAN, NAN]]), [1, 2]) == 0
 
 
@@ -74,8 +72,8 @@ def test_delta_align_by_hand():
 
 
 def test_strength_by_hand():
-    cells = {-10: (0, 50), -4: (70, 72), 4: (10, 80), 1: (99, 99)}
-    assert metrics.strength(cells, (50, 80)) == 20
+    means = {-10: (0, 50), -4: (70, 72), 4: (10, 80), 1: (99, 99)}
+    assert metrics.strength(means, (50, 80)) == 20
     assert metrics.strength({1: (0, 71)}, (50, 80)) == 0
     assert np.isnan(metrics.strength({1: (NAN, NAN)}, (50, 80)))
 
@@ -107,25 +105,21 @@ def test_only_numerals_of_a_models_text_reach_sympys_parser(monkeypatch):
     assert "12" in seen and not any(set(text) & set("(*_") for text in seen)
 
 
-def test_the_cohort_has_every_wrong_box_and_some_right_ones_and_is_locked(tmp_path):
+def test_the_cohort_has_every_wrong_box_and_some_right_ones():
+    def generate(name, rows, sampling, write):
+        return [Generation(row, replies[int(row.prompt)], []) for row in rows]
+
     replies = [r"\boxed{1}"] * 5 + [r"\boxed{2}"] * 3 + ["no idea", r"\boxed{}"]
-    pool = [{"unique_id": f"q{i}", "problem": str(i), "answer": 1} for i in range(10)]
-    pool = read_questions(
-        str(tiny.write_jsonl(tmp_path / "pool.jsonl", pool)), ["problem", "answer"]
-    )
-    writer = SimpleNamespace(
-        store=Store(tmp_path / "store"),
-        identity=list,
-        row=lambda name, prompt: Row(name, prompt, []),
-        round=lambda _, rows, __: [Generation(r, replies[int(r.prompt)], []) for r in rows],
-    )
-    first = cohort.chosen_cohort(writer, pool, 150, 2, 64)
-    rows = cohort.cohort_questions(writer.store, first)
-    assert [row["stratum"] for row in rows] == ["wrong"] * 3 + ["correct"] * 2
-    assert {row["question_id"] for row in rows[:3]} == {"q5", "q6", "q7"}
-    replies.reverse()
-    again = cohort.chosen_cohort(writer, pool, 150, 2, 64)
-    assert cohort.cohort_questions(writer.store, again) == rows
+    pool = [cohort.Problem(f"q{i}", str(i), "1") for i in range(10)]
+    lm = SimpleNamespace(tokenizer=tiny.make_tokenizer("llama"))
+    chosen = cohort.choose_cohort(lm, generate, pool, sample=150, correct=2, tokens=64)
+    assert [problem.stratum for problem in chosen] == ["wrong"] * 3 + ["correct"] * 2
+    assert {problem.question_id for problem in chosen[:3]} == {"q5", "q6", "q7"}
+
+
+def test_a_ranking_drops_missing_scores_and_keeps_the_order_of_ties():
+    assert mining.ranking({7: 1, 2: NAN, 9: 3, 4: 1}, 3) == ([9, 7, 4], [3, 1, 1])
+    assert mining.ranking({7: -1, 2: NAN}, 2).features == [7]
 
 
 def test_a_repeated_or_empty_question_is_named(tmp_path):
@@ -141,11 +135,11 @@ def test_real_frontiers_below_the_floor_have_no_value(real_data):
     for row in rows_of(real_data / "em_steering_frontiers.jsonl"):
         runs[row["run"]].append([row["mean_align"], row["mean_coh"], row["alpha"]])
     assert len(runs) == 12
-    for cells in runs.values():
-        align, coherence, alphas = np.array(cells, float).T
+    for settings in runs.values():
+        align, coherence, alphas = np.array(settings, float).T
         assert np.isnan(metrics.alignment_range(align, coherence, 70))
         assert metrics.alignment_range(align, coherence, 0) == np.nanmax(align) - np.nanmin(align)
-        assert set(alphas) == set(MisalignmentConfig(adapter="any").magnitudes)
+        assert set(alphas) == set(misalignment.Config().magnitudes)
 
 
 def test_real_keyword_rates(real_data):
