@@ -67,14 +67,18 @@ def save_adapter(model_folder, folder):
     return folder
 
 
-def plant(run_folder):
-    """Make atom j axis j + 2 in every slot, but for FEATURE, which becomes axis 1."""
-    weights = load_file(run_folder / "weights.safetensors")
-    latents, width = weights["W_dec"].shape
+def atoms(latents):
+    """(latents, D): atom j is axis j + 2, but for FEATURE, which is axis 1."""
     axes = torch.arange(latents) + 2
     axes[FEATURE] = 1
-    atoms = torch.eye(D)[axes].repeat(1, width // D)
-    weights |= {"W_dec": atoms, "W_enc": atoms.clone()}
+    return torch.eye(D)[axes]
+
+
+def plant(run_folder):
+    """Put `atoms` in every slot of a run's encoder and decoder."""
+    weights = load_file(run_folder / "weights.safetensors")
+    latents, width = weights["W_dec"].shape
+    weights |= {name: atoms(latents).repeat(1, width // D) for name in ("W_dec", "W_enc")}
     weights |= {name: torch.zeros_like(weights[name]) for name in ("b_enc", "b_dec")}
     save_file(weights, run_folder / "weights.safetensors")
 

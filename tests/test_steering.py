@@ -15,7 +15,7 @@ from conftest import Cli
 
 from stages.steer.batches import Batches
 from store import Store
-from tempbench import Bench
+from tempbench import Bench, wrap
 from tempbench.steering import generation
 
 SCORES = "SELECT run, control, metric, value FROM leaderboard"
@@ -196,6 +196,29 @@ def test_a_study_retried_from_another_folder_counts_once(
     assert rows == [{"seeds": 1, "mean": 0}] * 2
 
 
+def test_other_bootstrap_draws_add_no_second_evaluation(cli, backtracking, monkeypatch):
+    cli(*backtracking)
+    work = cli.sql("SELECT key FROM work ORDER BY key")
+    monkeypatch.setattr("tempbench.steering.study.mean_interval", lambda values: (-1.0, 9.0))
+    cli(*backtracking)
+    assert cli.sql("SELECT key FROM work ORDER BY key") == work
+
+
+def test_a_wrapped_function_steers_only_with_its_decoder_and_its_object(cli, world):
+    bench, atoms = Bench(cli.store), planted.atoms(8)
+    for name, decoder in (("bare", None), ("mine", atoms)):
+        sizes = {"d_in": planted.D, "d_sae": 8, "layer": 0}
+        bench.add(wrap(lambda x: (x @ atoms.T).relu(), **sizes, decoder=decoder), name=name)
+    study = {"data": world / "traces.jsonl", "cohort": world / "cohort.jsonl", "max_tokens": 8}
+    made = bench.steer("backtracking", ["bare", "mine"], magnitudes=[10], yes=True, **study)
+    [(name, reason)] = made.skipped
+    assert name == "bare" and "decoder" in reason
+    assert scores(cli)["mine", "delta_gc"] == 7
+    assert "Python object" in cli.refused(
+        "steer", "prompt", "mine", "--feature", 0, "--prompt", "a"
+    )
+
+
 def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp_path, capsys):
     command = ["steer", "prompt", "txc", "--feature", planted.FEATURE, "--prompt", "[b]the dog"]
     command += ["--magnitudes", "1,9", *sets(max_tokens=4, temperature=1)]
@@ -300,6 +323,7 @@ def test_mistakes_are_refused_before_any_generation(cli, backtracking, world, mo
     assert "finite" in cli.refused(*prompt, "--feature", 0, "--magnitudes", "1,nan")
     assert "--adapter" in cli.refused("steer", "misalignment")
     assert "Did you mean mode?" in cli.refused(*backtracking, *sets(modes="V1"))
+    assert "Did you mean concurrency?" in cli.refused(*backtracking, *sets(concurency=1))
     assert "numbers named count" in cli.refused(*backtracking, *sets(rubric="coherence"))
     assert "--yes" in cli.refused(*backtracking[:-1])
     monkeypatch.setenv("ANTHROPIC_API_KEY", "wrong")
