@@ -260,12 +260,25 @@ class Bench:
         return self._finish(made, "tempbench report --sql")
 
     def import_(
-        self, /, source: str | Path, *, cache: Named | None = None, **settings: Any
+        self,
+        /,
+        source: str | Path,
+        *,
+        cache: Named | None = None,
+        layer: int | None = None,
+        name: str | None = None,
+        activation: str | None = None,
+        k_pos: int | None = None,
+        window: int | None = None,
+        subtract_bias: bool | None = None,
+        **settings: Any,
     ) -> Made:
         """Make a run of a saved dictionary, or merge another store into this one."""
         from stages.exchange import import_step
 
-        made = self._perform(import_step(_given(settings, source=source, cache=self._key(cache))))
+        values = _given(settings, source=source, cache=self._key(cache), layer=layer, name=name)
+        hints = _given({}, activation=activation, k_pos=k_pos, window=window)
+        made = self._perform(import_step(_given(values | hints, subtract_bias=subtract_bias)))
         return self._finish_runs(made) if made.done else self._finish(made, REPORT)
 
     def export(self, run: Named, *, to: str, out: str | Path) -> None:

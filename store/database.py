@@ -1,6 +1,7 @@
 """Connections to the DuckDB file, and its migrations."""
 
 import math
+import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -142,6 +143,22 @@ def read_apart(root: Path) -> Iterator[Connection]:
         pass
     with _locked(root, create=False) as path, duckdb.connect(path, read_only=True) as db:
         yield db
+
+
+def copy(path: Path, root: Path) -> None:
+    """Copy a store's file into the empty folder `root`, without writing anything beside it."""
+    try:
+        # While it is attached, no other process can be halfway through a write.
+        with _attached(path, write=False) as db:
+            _is_current(db, path.parent)
+            if (log := Path(f"{path}.wal")).exists():
+                shutil.copyfile(log, root / f"{FILE}.wal")
+            shutil.copyfile(path, root / FILE)
+    except duckdb.Error as error:
+        raise StoreError(
+            f"Cannot read {path} as a TempBench store: {error}\nClose any program that has it "
+            "open, or copy it again."
+        ) from error
 
 
 def select(db: Connection, sql: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:

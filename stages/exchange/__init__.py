@@ -1,14 +1,19 @@
 """The stages that bring dictionaries and results into a store, and take dictionaries out."""
 
+from pathlib import Path
+
 from stages.exchange.adding import AddStep
 from stages.exchange.exporting import export_run
 from stages.exchange.importing import ImportStep
+from stages.exchange.merging import MergeStep
 from stages.jobs.steps import Step
 from stages.settings import Settings
+from store.merge import is_store
 
 __all__ = ["AddStep", "export_run", "import_step"]
 
 
 def import_step(settings: Settings) -> Step:
-    """The step for `tempbench import`."""
-    return ImportStep(settings)
+    """The step that merges the source if that is a store, and otherwise makes a run of it."""
+    source = Path(str(settings["source"])).expanduser()
+    return MergeStep(source, settings) if is_store(source) else ImportStep(settings)
