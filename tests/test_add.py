@@ -62,7 +62,9 @@ def test_a_wrapped_copy_gets_the_runs_scores_on_text(bench, tmp_path):
     for arch in archs:
         own, copy = scores(bench, arch), scores(bench, f"copy of {arch}")
         assert {"core", "probing", "preference", "backtracking"} <= {key[0] for key in own}
-        assert copy == pytest.approx(own, abs=1e-6), arch
+        # A function gives one code, so it cannot say which part of a TFA's is the novel one.
+        assert {key[2] for key in own.keys() - copy.keys()} <= {"l0_novel"}
+        assert copy == pytest.approx({key: own[key] for key in copy}, abs=1e-6), arch
 
 
 @pytest.mark.parametrize("suite", ["denoising", "coupling"])
@@ -109,7 +111,7 @@ def test_scores_outlive_the_object_and_the_cache(bench, cli, tmp_path):
     bench.rm("tiny")
     bench.eval("probing", ["mine", "saved"], data=rows)
     later.eval("probing", "mine", data=rows)
-    untrained = later.sql("FROM leaderboard WHERE control = 'untrained'")
+    untrained = later.sql("FROM leaderboard WHERE control = 'untrained' AND suite = 'probing'")
     assert set(untrained.run) == {"mine", "saved"} and scores(later, "mine")
 
 

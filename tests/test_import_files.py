@@ -101,7 +101,7 @@ def test_windowed_weights_by_their_formula(tmp_path, layout):
     hints = {"activation": "topk", "k_pos": 2, "subtract_bias": True}
     if layout == "flat":
         state |= {"W_enc": encoder.flatten(0, 1), "W_dec": decoder.flatten(0, 1).T}
-        hints["window"] = 3
+        hints |= {"window": 3, "encoder_latent_axis": 1, "decoder_latent_axis": 0}
     else:
         for name, axes, w in zip(USUAL, layout.split(), (encoder, decoder), strict=False):
             state[name] = torch.einsum(f"tdh->{axes}", w)
