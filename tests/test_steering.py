@@ -196,12 +196,17 @@ def test_a_study_retried_from_another_folder_counts_once(
     assert rows == [{"seeds": 1, "mean": 0}] * 2
 
 
-def test_other_bootstrap_draws_add_no_second_evaluation(cli, backtracking, monkeypatch):
-    cli(*backtracking)
-    work = cli.sql("SELECT key FROM work ORDER BY key")
-    monkeypatch.setattr("tempbench.steering.study.mean_interval", lambda values: (-1.0, 9.0))
-    cli(*backtracking)
-    assert cli.sql("SELECT key FROM work ORDER BY key") == work
+def test_a_cohort_is_chosen_only_once(cli, world, monkeypatch):
+    def cohort_if_right(right):
+        monkeypatch.setattr("tempbench.steering.cohort.is_correct", lambda _, own: own == right)
+        cli("steer", "backtracking", "sae", "--magnitudes", 1, "--yes", *options)
+        return cli.sql("SELECT answer, stratum FROM cohorts ORDER BY position")
+
+    sizes = {"correct": 1, "cohort_tokens": 2, "max_tokens": 2}
+    options = sets(questions=world / "cohort.jsonl", norm=1, feature=0, **sizes)
+    monkeypatch.setattr("tempbench.steering.cohort.boxed", lambda text: text)
+    wrong, correct = {"answer": "none", "stratum": "wrong"}, {"answer": "cat", "stratum": "correct"}
+    assert cohort_if_right("cat") == cohort_if_right("none") == [wrong, wrong, correct]
 
 
 def test_a_wrapped_function_steers_only_with_its_decoder_and_its_object(cli, world):

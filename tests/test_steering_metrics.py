@@ -56,6 +56,15 @@ def test_the_interval_matches_scipy():
     assert found == pytest.approx(tuple(expected.confidence_interval), abs=0.04)
 
 
+@pytest.mark.parametrize("questions", [2, 7, 61, 150])
+def test_the_interval_is_exactly_that_of_the_first_release(questions):
+    """A study's key hashes its intervals, so other draws would repeat every stored evaluation."""
+    values = np.random.default_rng(1).normal(size=questions)
+    means = np.random.default_rng(0).choice(values, (10_000, questions)).mean(1)
+    assert mean_interval(values) == tuple(np.quantile(means, [0.025, 0.975]))
+    assert known_mean(values) == values.mean()
+
+
 def test_rescues_and_keywords_by_hand():
     assert metrics.flips([False, False, True, True, False], [True, True, False, True, False]) == (
         2,

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from stages.grading.call_log import CallLog, Grade, Reply, latest, spent_since
 from stages.grading.rubric import Call, Fields, Rubric, label
-from stages.settings import Settings, field_types, make, make_key
+from stages.settings import Settings, make, make_key
 from store import Store
 from tempbench.errors import InputError, choose, require, require_positive
+from tempbench.fields import field_types
 from tempbench.progress import bar, log
 from tempbench.shipped import shipped
 
@@ -164,7 +165,7 @@ class Judges:
         return calls, None if None in costs else sum(filter(None, costs))
 
     def announce(self, needs: Sequence[Need]) -> None:
-        """Before a study generates anything: try each judge, show the bill, and ask once."""
+        """Before any work, check each judge, show the estimated cost, and ask once."""
         if self.later or not needs:
             return
         for need in needs:

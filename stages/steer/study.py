@@ -8,8 +8,6 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 from stages import descriptions
 from stages.grading.judges import Judges, Need, Pending
 from stages.grading.rubric import Answers, Fields, Rubric, load_rubric
@@ -23,7 +21,6 @@ from store import Outcome, Request, Store, Work
 from store.metadata import EvaluationMetadata, Metadata, SelectionMetadata
 from tempbench.errors import require
 from tempbench.evals.description import Description
-from tempbench.evals.suite import Score
 from tempbench.steering.generation import RANDOM, Generate, Generation
 from tempbench.steering.mining import Ranking
 from tempbench.steering.study import Grader, SteeringResult, UnscoredError, check_scored
@@ -31,7 +28,6 @@ from tempbench.steering.study import Grader, SteeringResult, UnscoredError, chec
 C = TypeVar("C", bound=GenerationConfig)
 M = TypeVar("M", bound=Metadata)
 INPUTS = ("data", "traces", "problems", "rubric", "coherence_rubric", "sentence_rubric")
-INTERVALS = ("_low", "_high")
 
 
 def study_rubric(source: str, *numbers: str) -> Rubric:
@@ -211,29 +207,11 @@ class Study(ABC, Generic[C]):
             question=self._question(condition),
         )
 
-    def _same_scores(self, new: EvaluationMetadata, scores: Sequence[Score]) -> str | None:
-        """Find the key of an evaluation that differs from this one only in its intervals.
-
-        A key hashes every number, and numpy need not round or draw alike on another machine.
-        """
-        fresh = {(s.metric, s.item): s.value for s in scores if not s.metric.endswith(INTERVALS)}
-        alike = "status = 'done' AND (facts ->> 'protocol') = ?"
-        for work in reversed(self.store.work(EvaluationMetadata, alike, new.protocol)):
-            old = work.metadata
-            if (old.run, old.cache, old.control) == (new.run, new.cache, new.control):
-                rows = self.store.select("FROM scores WHERE key = ?", work.key)
-                stored = {(row["metric"], row["item"]): row["value"] for row in rows}
-                values = np.array([stored.get(name, np.inf) for name in fresh], float)
-                if np.allclose(values, list(fresh.values()), rtol=1e-9, atol=1e-12, equal_nan=True):
-                    return work.key
-        return None
-
     def _record(self, condition: Condition, result: SteeringResult) -> Work[EvaluationMetadata]:
         """The key holds the result, so that new scores supersede when a retry fills in a grade."""
         metadata = self._metadata(condition)
         found = [result.scores, result.steering_points, result.details, result.resamples[0].metric]
-        key = self._same_scores(metadata, result.scores)
-        key = key or make_key(self.protocol, condition.identity, found)
+        key = make_key(self.protocol, condition.identity, found)
         request = Request(
             key,
             make_name(key, "steer", self.name, condition.name),
@@ -241,7 +219,6 @@ class Study(ABC, Generic[C]):
             config=asdict(self.config),
             inputs=[metadata.run or metadata.cache],
         )
-        scores = [score._replace(control=condition.control) for score in result.scores]
-        made = outcome(metadata, replace(result, scores=scores))
+        made = outcome(metadata, replace(result, scores=result.scores_as(condition.control)))
         descriptions.record(self.store, self.description)
         return perform(self.store, Job(request, lambda _: made))

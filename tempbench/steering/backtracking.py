@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from tempbench.dictionaries import Dictionary
-from tempbench.errors import InputError, require_positive
+from tempbench.errors import InputError, require, require_positive
 from tempbench.evals.backtracking import Traces
 from tempbench.evals.description import Column, Description, Metric
 from tempbench.evals.suite import Score
@@ -109,6 +109,7 @@ class Config:
     def __post_init__(self) -> None:
         require_positive(self, "norm", "max_tokens")
         require_positive(self, "feature", "temperature", or_zero=True)
+        require(self.mode in get_args(Mode), f"mode is one of {get_args(Mode)}, not {self.mode}.")
         check_magnitudes("magnitudes", self.magnitudes)
         check_magnitudes("magnitudes with extension", (*self.magnitudes, *self.extension))
 
@@ -212,7 +213,7 @@ def sweep(
 
     # Figure 12 shows a best case: coherent if possible, then rescued, then the largest gain.
     shown = max(
-        np.flatnonzero(~np.isnan(gains[best])),
+        np.flatnonzero(~np.isnan(gains[best])).tolist(),
         key=lambda q: (coherences[1, q] >= COHERENT, after[q] - before[q], gains[best, q]),
     )
     example: dict[str, Any] = {

@@ -71,10 +71,12 @@ class SteeringResult(Result):
 
     steering_points: list[Point] = field(default_factory=list)
 
-    def beside(self, random: Result) -> Self:
+    def scores_as(self, control: str | None) -> list[Score]:
+        return [score._replace(control=control) for score in self.scores]
+
+    def beside(self, random: Self) -> Self:
         """This result, with the other's scores as its control `random`."""
-        control = [score._replace(control=RANDOM) for score in random.scores]
-        return replace(self, scores=[*self.scores, *control])
+        return replace(self, scores=self.scores + random.scores_as(RANDOM))
 
 
 def estimate(metric: str, values: Floats, questions: Sequence[str]) -> list[Score]:
