@@ -118,7 +118,7 @@ def cli(cli, files, tmp_path, monkeypatch):
     monkeypatch.setattr(Hub, "_revision", "0")
     monkeypatch.setattr("stages.eval.labelled.panel", lambda _: [news])
     scope = files / "gemma-scope-2b-pt-res"
-    monkeypatch.setattr("stages.exchange.snapshot_download", lambda *_, **__: scope)
+    monkeypatch.setattr("stages.exchange.hub.snapshot_download", lambda *_, **__: scope)
     monkeypatch.setattr("stages.exchange._short", lambda _: "")
     monkeypatch.setattr("tempbench.metrics.clusters.FEWEST", 1000)
     with loopback.serving():
