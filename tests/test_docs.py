@@ -119,7 +119,7 @@ def cli(cli, files, tmp_path, monkeypatch):
     monkeypatch.setattr("stages.eval.labelled.panel", lambda _: [news])
     scope = files / "gemma-scope-2b-pt-res"
     monkeypatch.setattr("stages.exchange.hub.snapshot_download", lambda *_, **__: scope)
-    monkeypatch.setattr("stages.exchange._short", lambda _: "")
+    monkeypatch.setattr("stages.exchange.caches._short", lambda _: "")
     monkeypatch.setattr("tempbench.metrics.clusters.FEWEST", 1000)
     with loopback.serving():
         yield cli
