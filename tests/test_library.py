@@ -14,7 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from tempbench import InputError
-from tempbench.activations import as_cache, digest, memory, save
+from tempbench.activations import memory
+from tempbench.activations.memory import as_cache, digest, save
 from tempbench.activations.sampler import Batch, Sampler
 from tempbench.dictionaries import FAMILIES, Dictionary, DictionaryConfig, base, build, folder
 from tempbench.dictionaries.checks import check_local, code_digest, fingerprint

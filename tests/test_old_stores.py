@@ -20,7 +20,6 @@ from test_readouts import labelled, pairs, traces
 import tempbench
 from store.query import query
 from tempbench.activations.cache import Cache
-from tempbench.lm.source import locate
 from tempbench.training.trainer import Trainer
 from tempbench_cli.app import app, main
 
@@ -112,8 +111,11 @@ def test_repeating_an_old_stores_commands_redoes_nothing(cli, tmp_path, archive,
         tar.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     write_inputs()
-    if locate("model").revision not in str(cli.sql("SELECT facts FROM work")):
-        pytest.skip("This release of transformers saves the tiny model in other bytes.")
+    # The same weights are saved in other bytes by another process or release of transformers.
+    [tuned] = cli.sql("SELECT facts FROM work WHERE kind = 'rollouts'")
+    recorded = [json.loads(tuned["facts"])[part] for part in ("source", "adapter")]
+    hashes = {Path(weights["name"]).name: weights["revision"] for weights in recorded}
+    monkeypatch.setattr("tempbench.lm.source._hash_folder", lambda folder: hashes[folder.name])
     state = "SELECT key, status, seconds FROM work ORDER BY key"
     before = cli.sql(state)
     with loopback.serving() as judge:

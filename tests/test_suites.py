@@ -100,7 +100,7 @@ def test_the_detections(identity):
 def test_the_library_trains_and_scores_where_only_torch_and_its_kin_are_installed():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["duckdb", "pydantic", "anthropic", "datasets", "numba", "stages"]))
+sys.modules.update(dict.fromkeys("duckdb pydantic anthropic datasets numba stages".split()))
 import torch, tempbench
 from tempbench.evals import core, probing
 x = torch.randn(9, 9, 4)

@@ -13,7 +13,6 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from stages import descriptions
-from stages.jobs.progress import log
 from stages.report import feature_figures, readouts
 from stages.report.export import to_latex, to_markdown
 from stages.report.features import TABLE_1
@@ -30,6 +29,7 @@ from stages.table import Listing, Table, cell_text, table_of
 from store import Store
 from tempbench.errors import require
 from tempbench.evals.description import Metric
+from tempbench.progress import log
 from tempbench.shipped import shipped
 
 

@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from stages.jobs.progress import log
 from tempbench.errors import require
+from tempbench.progress import log
 
 MANIFEST = ".tempbench-report"
 """Lists the files that reports have written to a folder. Only those are ever replaced."""
