@@ -211,7 +211,9 @@ def wrap(
 
     `decoder` is (d_sae, d_in) or (d_sae, slots, d_in), and gives the features' directions.
     `decode` maps dense codes to the reconstruction, bias included, as (batch, windows, d_in) or
-    (batch, windows, slots, d_in); it gives the directions too. `model` names the language model.
+    (batch, windows, slots, d_in); without `decoder`, it gives the directions too. A `decode` that
+    uses what `encode` last saw, such as its input's norms, needs `decoder` beside it.
+    `model` names the language model.
     """
     require(callable(encode), "encode must be a function, such as sae.encode.")
     require(

@@ -4,7 +4,7 @@ They are ordinary autograd functions, except inside `accumulating`, which the tr
 """
 
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -52,10 +52,12 @@ def _gradient(ctx: Any, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
     return fresh, fresh
 
 
-def _same_autocast(x: Tensor) -> torch.autocast:
+def _same_autocast(x: Tensor) -> AbstractContextManager[object]:
     """A context that gives the backward pass the precision in force now."""
     kind = x.device.type
-    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+    if not torch.is_autocast_enabled(kind):
+        return nullcontext()
+    return torch.autocast(kind, torch.get_autocast_dtype(kind))
 
 
 class _Op(Function):
