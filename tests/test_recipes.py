@@ -93,6 +93,28 @@ def test_a_recipe_goes_on_past_an_impossible_step(cli, tmp_path):
     assert cli.sql("SELECT arch FROM runs") == [{"arch": "topk"}]
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_a_name_outlives_a_step_that_repeats_its_work(cli, tmp_path, monkeypatch, together):
+    monkeypatch.setattr("stages.jobs.steps.launched", lambda: together)
+    (tmp_path / "mine.yaml").write_text(
+        "steps:\n- cache: {model: coupling, sequences: 5, held_out_sequences: 5}\n"
+        "- train: {arch: topk, steps: 1, name: a}\n- train: {arch: topk, steps: [1, 2]}\n"
+        "- eval: {suite: coupling, runs: a}\n"
+    )
+    cli("run", tmp_path / "mine.yaml")
+    assert cli.sql("SELECT DISTINCT run FROM leaderboard WHERE control IS NULL") == [{"run": "a"}]
+
+
+def test_a_finished_run_is_scored_though_a_later_step_asks_for_it_again(cli, tmp_path):
+    cli("cache", "coupling", "--sequences", 5, "--set", "held_out_sequences=5")
+    cli("train", "topk", "--steps", 1)
+    (tmp_path / "mine.yaml").write_text(
+        "steps:\n- eval: {suite: coupling}\n- train: {arch: topk, steps: 1}\n"
+    )
+    assert "Skipped" not in cli("run", tmp_path / "mine.yaml").err
+    assert len(cli.sql("FROM leaderboard WHERE metric = 'gauc' AND control IS NULL")) == 1
+
+
 def test_the_paper_recipes_hold_the_full_grids(cli):
     def count(listing, prefix):
         return len(re.findall(rf"^{prefix}\S* +to do", listing, re.MULTILINE))

@@ -5,7 +5,7 @@ processes need no other way to talk.
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -129,7 +129,7 @@ def _wait_for_any(store: Store, ready: Mapping[str, Job[Any]]) -> None:
 
 
 def run_jobs(
-    store: Store, jobs: Sequence[Job[Any]], keep_going: bool = False, lost: Sequence[str] = ()
+    store: Store, jobs: Sequence[Job[Any]], keep_going: bool = False, lost: Collection[str] = ()
 ) -> Results:
     """Return once each job is done, by this process or another, or has failed.
 
@@ -137,6 +137,7 @@ def run_jobs(
     lone job is raised instead, unless `keep_going`.
     """
     asked = {job.request.key: job for job in jobs}
+    asked |= {job.request.key: job for job in jobs if job.request.name}  # a repeat keeps the name
     results, waiting, missing = Results(), dict(asked), set(lost)
     done: dict[str, Work[Any]] = {}
     while waiting:

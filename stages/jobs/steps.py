@@ -33,11 +33,14 @@ class Context:
     """Those trained since that step."""
     planned: dict[str, Work[Any]] = field(default_factory=dict)
     """All the work that earlier steps will make, and have not made yet, by key."""
+    planned_names: dict[tuple[type[Any], str], str] = field(default_factory=dict)
+    """The keys to which those steps give names, by kind and name."""
 
     def find_planned(self, kind: type[Any], name: str) -> Work[Any] | None:
         """The planned work of this kind with this name or key."""
+        name = self.planned_names.get((kind, name), name)
         own = (work for work in self.planned.values() if isinstance(work.metadata, kind))
-        return next((w for w in own if name in (w.name, w.default_name, w.key)), None)
+        return next((work for work in own if name in (work.default_name, work.key)), None)
 
 
 class Step:
@@ -63,13 +66,13 @@ class Step:
 
 @contextmanager
 def naming(where: str) -> Iterator[None]:
-    """Say in a user's error which step of a recipe it came from."""
+    """Raise a user's error as an `InputError` that names its step of a recipe, if there is one."""
     try:
         yield
     except (InputError, StoreError) as error:
-        if not where:
+        if isinstance(error, InputError) and not where:
             raise
-        raise InputError(f"{where}: {error}") from error
+        raise InputError(f"{where}: {error}" if where else str(error)) from error
 
 
 def _groups(steps: Sequence[Step]) -> Iterator[list[Step]]:
@@ -90,7 +93,10 @@ def _plan(context: Context, steps: Sequence[Step]) -> list[list[Job[Any]]]:
     for step in steps:
         with naming(step.where):
             planned.append(step.plan(context))
-        context.planned |= {job.request.key: job.request.planned() for job in planned[-1]}
+        for request in (job.request for job in planned[-1]):
+            context.planned.setdefault(request.key, request.planned())
+            if request.name:
+                context.planned_names[type(request.metadata), request.name] = request.key
     return planned
 
 
@@ -112,17 +118,17 @@ def _run_graph(context: Context, steps: Sequence[Step]) -> None:
         return
     count = 0 if context.objects else spare_cores(store, jobs)
     work = partial(_help, store.root, start, steps, set(context.planned))
+    lost: set[str] = set()
     with helpers(count, work):
         # Several processes take whatever is ready. One alone keeps the order of the steps.
         for step, own in zip(steps, [jobs] if count or launched() else planned, strict=False):
             if in_recipe:
                 log.info("Starting %s.", step.where)
-            unmade = context.planned.keys() - {job.request.key for job in own}
-            results = run_jobs(store, own, in_recipe, lost=list(unmade))
+            keys = {job.request.key for job in own}
+            results = run_jobs(store, own, in_recipe, lost=lost - keys)
             context.results.extend(results)
-            for made in results.done:
-                context.planned.pop(made.key, None)
-    context.planned = {}
+            lost = (lost | keys) - {made.key for made in results.done}
+    context.planned, context.planned_names = {}, {}
     context.caches = _finished(store, context.caches)
     context.runs = _finished(store, context.runs)
 
