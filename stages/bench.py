@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stages.jobs.steps import Context, Step, run_steps
-from stages.results import Made, SomeFailedError
+from stages.results import Made, SomeFailedError, as_list, raising_input_errors
 from stages.table import Table
 from store import Store
 from store.metadata import EvaluationMetadata, RunMetadata
 from store.query import data_frame, query
 from tempbench.errors import require
+from tempbench.fields import plain
 from tempbench.progress import log
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def _given(settings: dict[str, Any], **flags: Any) -> dict[str, Any]:
     return {name: value for name, value in (flags | settings).items() if value is not None}
 
 
+@raising_input_errors
 class Bench:
     """A store, and the stages that fill it. Keywords are the commands' flags and `--set` keys.
 
@@ -63,7 +65,7 @@ class Bench:
 
     def _keys(self, named: Named | Sequence[Named] | None) -> list[str]:
         keys = []
-        for item in [named] if isinstance(named, str | Made) else named or ():
+        for item in as_list(named):
             if isinstance(item, Made):
                 require(item.done, "That call made nothing to use here.")
                 self._objects |= item.context.objects
@@ -302,7 +304,7 @@ class Bench:
         from stages.report.features import describe_feature
 
         work = self._store.find(RunMetadata, str(self._key(run)))
-        return describe_feature(self._store, work.key, feature)
+        return describe_feature(self._store, work.key, plain(feature))
 
     def sql(self, sql: str) -> DataFrame:
         """The result of a query on the store's views. It can neither write nor open a file."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from inspect import isfunction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stages.housekeeping.status import describe
 from stages.jobs.graph import Results
-from stages.jobs.steps import Context
+from stages.jobs.steps import Context, naming
 from stages.table import Table
 from store import Work
 from store.metadata import RunMetadata
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from tempbench.dictionaries import Dictionary
+
+T = TypeVar("T", bound=type)
 
 
 @dataclass(kw_only=True, repr=False)
@@ -87,3 +90,26 @@ class SomeFailedError(InputError):
     def __init__(self, made: Made) -> None:
         super().__init__("\n".join(f"Failed {name}: {reason}" for name, reason in made.failed))
         self.made = made
+
+
+def as_list(named: Any) -> list[str | Made]:
+    """The names and earlier results in an argument that takes none, one or several."""
+    if named is None:
+        return []
+    several = isinstance(named, Collection) and not isinstance(named, str)
+    items = list(named) if several else [named]
+    for item in items:
+        require(
+            isinstance(item, str | Made),
+            f"Give a name, or what an earlier call returned, not a {type(item).__name__}. "
+            "`bench.add` makes a run of a dictionary, and `bench.cache` a cache of tensors.",
+        )
+    return items
+
+
+def raising_input_errors(cls: T) -> T:
+    """Let the public methods of a class raise the store's errors as `InputError` too."""
+    for name, member in list(vars(cls).items()):
+        if isfunction(member) and not name.startswith("_"):
+            setattr(cls, name, naming("")(member))
+    return cls

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from tempbench.errors import InputError, choose, require
-from tempbench.fields import field_types
+from tempbench.fields import field_types, plain
 
 Settings = Mapping[str, Any]
 """Settings as a user gave them. A step turns them into configs at once."""
@@ -28,8 +28,7 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 def parse(name: str, value: Any, kind: Any) -> Any:
     """One value in a field's type, whether it came typed from YAML or as text from a flag."""
-    if isinstance(value, PurePath):
-        value = str(value)
+    value = str(value) if isinstance(value, PurePath) else plain(value)
     if get_origin(kind) is tuple and not isinstance(value, list | tuple):
         value = [part for part in re.split(r"[\s,\[\]]+", str(value)) if part]
     elif str in (kind, *get_args(kind)):
@@ -107,7 +106,7 @@ def grid(settings: Settings, types: Mapping[str, Any]) -> list[dict[str, Any]]:
     for name, value in settings.items():
         kind = choose(types, name, "setting")
         options[name] = list(
-            dict.fromkeys(parse(name, v, kind) for v in _options(name, value, kind))
+            dict.fromkeys(parse(name, v, kind) for v in _options(name, plain(value), kind))
         )
         require(options[name], f"The list for {name} is empty.")
     size = math.prod(map(len, options.values()))

@@ -13,3 +13,8 @@ def field_types(*configs: type) -> dict[str, Any]:
     return {
         field.name: _hints(config)[field.name] for config in configs for field in fields(config)
     }
+
+
+def plain(value: Any) -> Any:
+    """A NumPy or torch number or array in Python's own types. Any other value stays as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -3,7 +3,7 @@
 import runpy
 import sys
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ from tempbench.synthetic import HMM
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 QUICK = {"k_pos": 2, "steps": 3, "batch_size": 8}
+GAIN = 1
 TOY = {"sequences": 20, "context": 16, "held_out_sequences": 10}
 
 
@@ -96,6 +97,61 @@ def test_an_own_class_has_seeds_and_an_edit_is_never_taken_for_finished(bench, c
     assert torch.equal(again.load().encoder.weight, first) and len(cli.sql("FROM runs")) == 2
     later.train(own_class(2), name="edited", window=2, seed=1, **QUICK)
     assert len({row["variant"] for row in cli.sql("FROM runs")}) == 2
+
+
+def with_config(default_scale):
+    @dataclass(frozen=True, kw_only=True)
+    class Config(tempbench.DictionaryConfig):
+        d_sae: int = 12
+        k_pos: int = 3
+        scale: float = default_scale
+        steps: int = 4
+
+    class Scaled(own_class(1)):
+        config: Config
+
+        def encode_windows(self, windows):
+            return super().encode_windows(self.config.scale * GAIN * windows)
+
+    return Scaled
+
+
+def test_an_own_config_keeps_its_defaults_and_an_edit_to_one_is_not_a_seed(bench):
+    bench.cache("denoising", **TOY)
+    config = bench.train(with_config(1.0), name="mine", seed=[1, 2])[0].load().config
+    assert (config.d_sae, config.k_pos, config.steps) == (12, 3, 4)
+    assert bench.train(with_config(1.0), name="longer", steps=5).load().config.steps == 5
+    bench.train(with_config(2.0), name="mine", seed=[3, 4, 5])
+    bench.eval("core")
+    assert sorted(bench.sql("FROM summary WHERE metric = 'fvu'").seeds) == [1, 2, 3]
+
+
+def test_a_constant_that_changes_after_training_never_reaches_a_score(bench, monkeypatch):
+    bench.cache("denoising", **TOY)
+    run = bench.train(with_config(1.0), name="mine")
+    monkeypatch.setitem(globals(), "GAIN", 2)
+    with pytest.raises(tempbench.InputError, match="has changed since it was trained"):
+        bench.eval("core", run)
+
+
+def test_numpy_numbers_are_settings(bench):
+    x, two = torch.randn(20, 6, 4), np.int64(2)
+    bench.cache(x, layer=two)
+    runs = bench.train("topk", seed=np.arange(2), **QUICK)
+    assert bench.train("topk", seed=1, **QUICK).name == runs[1].name
+    assert "Feature 2" in str(bench.feature(runs[0], two)[0])
+    assert tempbench.train("topk", x, k_pos=two, steps=two).config.k_pos == 2
+    added = bench.add(tempbench.wrap(torch.relu, d_in=2 * two, d_sae=2 * two, layer=two), name="a")
+    assert added.load().config.d_sae == 4
+
+
+@pytest.mark.parametrize(
+    ("cache", "message"),
+    [("absent", "no cache named"), (Path("a"), "Give a name"), (torch.ones(2, 3), "bench.cache")],
+)
+def test_any_mistake_in_naming_work_is_an_input_error(bench, cache, message):
+    with pytest.raises(tempbench.InputError, match=message):
+        bench.train("topk", cache=cache)
 
 
 def test_an_instance_is_copied_and_trains_as_it_does_without_a_store(bench):

@@ -25,7 +25,7 @@ from stages.settings import (
 from stages.train.job import training_job
 from store import Request, Work
 from store.metadata import CacheMetadata, RunMetadata
-from tempbench.dictionaries import Dictionary
+from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.base import ImpossibleError
 from tempbench.dictionaries.checks import code_digest, fingerprint
 from tempbench.dictionaries.folder import CUSTOM, config_as_json
@@ -63,16 +63,29 @@ def _options(arch: Architecture, setup: Setup, shape: Shape) -> dict[str, str]:
     return {name: value_text(actual[name]) for name in names}
 
 
-def _identify(start: Dictionary, own: Own) -> tuple[list[object], str]:
-    """For a user's own architecture: what goes into a run's key, and what all its seeds share."""
-    c = start.config
-    x = torch.randn(
-        2, c.window + 8, c.n_layers * c.d_in, generator=torch.Generator().manual_seed(0)
+def _behaviour(start: Dictionary) -> str:
+    """A hash of an untrained dictionary's config, its weights, and its results on fixed noise."""
+    c, generator = start.config, torch.Generator().manual_seed(0)
+    x = torch.randn(2, c.window + 8, c.n_layers * c.d_in, generator=generator)
+    return fingerprint(start.eval(), x)
+
+
+def _shared_by_seeds(own: Own, config: DictionaryConfig, identity: list[str]) -> str:
+    """A class's code with its config's defaults; of an instance, also the weights to start at."""
+    if isinstance(own, Dictionary):
+        return make_key(identity)[:8]
+    return make_key(code_digest(own), code_digest(type(config)))[:8]
+
+
+def _unchanged(setup: Setup, name: str, expected: str) -> Dictionary:
+    """The user's dictionary before training. A notebook can change what its code names."""
+    make = partial(fresh, setup.config, setup.training.seed, setup.own)
+    require(
+        _behaviour(make()) == expected,
+        f"The code of {name}, or a value that it uses, has changed since it was trained. Restore "
+        "it, or train it again under a new name.",
     )
-    code, weights = code_digest(start), fingerprint(start, x)
-    # Seeds share a class's code. From an instance they also share the weights that they start at.
-    shared = [code, weights] if isinstance(own, Dictionary) else code_digest(own)
-    return [CUSTOM, code, weights], make_key(shared)[:8]
+    return make()
 
 
 class TrainStep(Step):
@@ -126,10 +139,12 @@ class TrainStep(Step):
             stored = config_as_json(config)
         else:
             start = fresh(config, training.seed, arch.own).eval()
-            identity, options["code"] = _identify(start, arch.own)
+            code, behaviour = code_digest(start), _behaviour(start)
+            options["code"] = _shared_by_seeds(arch.own, config, [code, behaviour])
+            identity = [CUSTOM, code, behaviour]
             key = make_key("train", VERSION, identity, changed(training), cache.key)
             stored = config_as_json(start)
-            context.objects[key] = partial(fresh, config, training.seed, arch.own)
+            context.objects[key] = partial(_unchanged, setup, arch.name, behaviour)
         metadata = RunMetadata(
             arch=arch.name,
             cache=cache.key,

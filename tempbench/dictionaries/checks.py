@@ -242,7 +242,7 @@ class _Description:
         return described
 
 
-def code_digest(dictionary: Dictionary | type[Dictionary]) -> str:
+def code_digest(dictionary: Dictionary | type) -> str:
     """A hash of the code of a user's class, so that an edit to it never reuses an old run.
 
     It covers the bytecode of the methods, and the user's functions, classes and constants that

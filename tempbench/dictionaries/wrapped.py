@@ -13,6 +13,7 @@ from tempbench.activations.sampler import Batch
 from tempbench.dictionaries.base import Dictionary, DictionaryConfig, Loss, Output
 from tempbench.dictionaries.checks import check_local
 from tempbench.errors import InputError, require
+from tempbench.fields import plain
 from tempbench.sparse import Codes
 
 Function = Callable[[Tensor], Any]
@@ -219,6 +220,7 @@ def wrap(
     require(
         decode is None or callable(decode), "decode must be a function. Give a matrix as decoder=."
     )
+    d_in, d_sae, layer, window, n_layers = map(plain, (d_in, d_sae, layer, window, n_layers))
     c = WrappedConfig(
         d_in=d_in, d_sae=d_sae, layer=layer, window=window, n_layers=n_layers, reads_past=reads_past
     )

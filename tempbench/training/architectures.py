@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from functools import cache
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -12,7 +12,7 @@ from tempbench.activations.cache import Cache
 from tempbench.dictionaries import FAMILIES, Dictionary, DictionaryConfig, build
 from tempbench.dictionaries.base import ImpossibleError
 from tempbench.errors import InputError, choose, require
-from tempbench.fields import field_types
+from tempbench.fields import field_types, plain
 from tempbench.shipped import shipped
 from tempbench.training.trainer import TrainConfig
 
@@ -75,6 +75,7 @@ class Architecture:
         self, settings: Mapping[str, Any], shape: Shape
     ) -> tuple[DictionaryConfig, TrainConfig]:
         """The configs for these settings, which are checked against the cache."""
+        settings = {name: plain(value) for name, value in settings.items()}
         for name, value in settings.items():
             if name in self.fixed:
                 self.check_fixed(name, value)
@@ -82,7 +83,11 @@ class Architecture:
                 _check_type(name, value, choose(self.settable(), name, "setting"))
         values, of_training = self.usual(shape) | _with_tuples(settings), field_types(TrainConfig)
         training = TrainConfig(**{k: v for k, v in values.items() if k in of_training})
-        config = self.config(**{k: v for k, v in values.items() if k not in of_training})
+        for name in _without_default(self.config):
+            require(name in values, f"{self.name} needs the setting {name}.")
+        own = field_types(self.config)  # a user's config may also take `steps`, for a schedule
+        values |= asdict(training)
+        config = self.config(**{k: v for k, v in values.items() if k in own})
         _check_fit(self.name, config, shape)
         return config, training
 
@@ -97,6 +102,17 @@ class Architecture:
 
 def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+
+
+def _without_default(config: type[DictionaryConfig]) -> list[str]:
+    return [f.name for f in fields(config) if f.default is f.default_factory is MISSING]
+
+
+def _own_defaults(config: type[DictionaryConfig]) -> dict[str, Any]:
+    """The defaults that a user's config class declares, which take the place of the usual ones."""
+    inherited = {f.name: f for f in fields(DictionaryConfig)}
+    declared = (f for f in fields(config) if f is not inherited.get(f.name))
+    return {f.name: f.default for f in declared if f.default is not MISSING}
 
 
 def _check_type(name: str, value: object, kind: Any) -> None:
@@ -141,7 +157,13 @@ def architecture(arch: str | Own, name: str | None = None) -> Architecture:
             del fixed["layer"]
         return Architecture(name or type(arch).__name__, type(arch.config), fixed, own=arch)
     if isinstance(arch, type) and issubclass(arch, Dictionary):
-        return Architecture(name or arch.__name__, get_type_hints(arch)["config"], own=arch)
+        config = get_type_hints(arch)["config"]
+        require(
+            "__dataclass_fields__" in vars(config),
+            f"Put @dataclass(frozen=True, kw_only=True) above {config.__name__}, or its fields "
+            "cannot be set.",
+        )
+        return Architecture(name or arch.__name__, config, defaults=_own_defaults(config), own=arch)
     raise InputError(
         f"Give an architecture's name or a subclass of tempbench.Dictionary, not {arch!r:.80}."
     )
