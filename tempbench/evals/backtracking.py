@@ -110,7 +110,7 @@ def evaluate(
     return data.folds.score(features(None), {control: features(control)}, headline=8)
 
 
-def controls(data: Traces, layer: int = 0) -> Result:
+def controls(data: Traces, layer: int = 0, config: NoSettings = NoSettings()) -> Result:
     return data.folds.baselines(windows[:, -1] for windows in data.windows([layer]))
 
 

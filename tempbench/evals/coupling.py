@@ -43,7 +43,9 @@ def evaluate(
     return _alignment(dictionary.slabs().mean(1).cpu(), as_corpus(data).read_truth())
 
 
-def controls(data: Corpus | Activations, layer: int = 0) -> Result:
+def controls(
+    data: Corpus | Activations, layer: int = 0, config: NoSettings = NoSettings()
+) -> Result:
     """A dictionary whose only atom is the mean of the training split, or else of all the data."""
     corpus = as_corpus(data)
     cache = corpus.open([layer])

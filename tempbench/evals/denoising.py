@@ -105,7 +105,9 @@ def evaluate(
     return Result([Score("auc", recovery_auc(cosines)), *probes, *correlations])
 
 
-def controls(data: Corpus | Activations, layer: int = 0) -> Result:
+def controls(
+    data: Corpus | Activations, layer: int = 0, config: NoSettings = NoSettings()
+) -> Result:
     """The same probes on the activations, on the true firings and on the Bayes posterior."""
     corpus = as_corpus(data)
     truth = corpus.read_truth(posterior=True)

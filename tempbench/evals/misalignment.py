@@ -86,7 +86,7 @@ def evaluate(
     return result
 
 
-def controls(data: Answers, layer: int = 0) -> Result:
+def controls(data: Answers, layer: int = 0, config: NoSettings = NoSettings()) -> Result:
     return data.folds.baselines(x.amax(0) for x in data.each([layer]))
 
 

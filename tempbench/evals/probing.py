@@ -237,7 +237,7 @@ def evaluate(
     return result
 
 
-def controls(data: Data, layer: int = 0) -> Result:
+def controls(data: Data, layer: int = 0, config: NoSettings = NoSettings()) -> Result:
     """The same probes on each text's mean activation."""
     probed: list[_Probed] = []
     for source in _datasets(data):

@@ -13,6 +13,7 @@ from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
 from tempbench.evals.description import Description
 from tempbench.lm.model import LanguageModel
+from tempbench.metrics.verdict import Comparison
 from tempbench.synthetic.benches import Truth, read_truth
 from tempbench.training.architectures import PROCESS, Shape
 
@@ -115,6 +116,8 @@ class Result:
     resamples: list[Resamples] = field(default_factory=list)
     ranked_features: list[RankedFeature] = field(default_factory=list)
     ranked_examples: list[Example] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    """The headline scores of the dictionary and its controls, from which verdicts are made."""
     details: dict[str, Any] = field(default_factory=dict)
     """For the record: how many rows were scored, and the like."""
 
@@ -152,8 +155,12 @@ class Suite(Generic[D, C]):
     config: type[C]
     evaluate: Callable[[Dictionary, D, C, Dictionary | None], Result]
     """Takes the dictionary, the data, the settings and, if `untrained`, that control."""
-    controls: Callable[[D, int], Result] | None = None
-    """Gives the scores that need no dictionary, from the data and a layer."""
+    controls: Callable[[D, int, C], Result] | None = None
+    """Gives the scores that need no dictionary, from the data, a layer and the settings."""
+    compare: Callable[[Dictionary, D, Sequence[int], Dictionary | None], Result] | None = None
+    """For a suite whose `evaluate` gives no `comparisons`: those, and the scores of the further
+    controls that they need. It takes the windows that are being compared in place of settings.
+    """
     needs: Literal["decoder", "reconstruction"] | None = None
     """What a dictionary must have besides its codes."""
     skip_reason: Callable[[int, Shape, C], str | None] = lambda window, shape, config: None

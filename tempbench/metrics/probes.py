@@ -1,10 +1,11 @@
 """Sparse linear probes, and how they are scored (appendices C.2 and F.9)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from sklearn.linear_model import LogisticRegression
 
 Floats = NDArray[np.float64]
@@ -83,3 +84,26 @@ def auc_bar(aucs: Floats, budgets: Sequence[int]) -> Any:
     """Equation 1: the trapezoidal mean of AUCs (budgets, ...) over the budget's logarithm."""
     x = np.log2(budgets)
     return np.trapezoid(aucs, x, axis=0) / (x[-1] - x[0])
+
+
+BINS = 256
+
+
+def resampled_score(
+    metric: Callable[..., Any], labels: Flags, scores: Floats, groups: Places, counts: NDArray[Any]
+) -> Floats:
+    """`roc_auc` or `pr_auc` on each draw of `counts` (draws, groups), for any number of rows.
+
+    Rows are binned at the positives' quantiles, so a draw costs the bins and not the rows. That
+    is exact for up to BINS positives; with more, the draws are shifted by what binning changes.
+    """
+    edges = np.unique(np.quantile(scores[labels], np.linspace(0, 1, 2 * BINS), method="nearest"))
+    bins = np.searchsorted(edges, scores, "left") + np.searchsorted(edges, scores, "right")
+    size = 2 * len(edges) + 1
+    table = csr_array(
+        (np.ones(len(bins), np.float32), (bins + size * labels, groups)),
+        shape=(2 * size, counts.shape[1]),
+    )
+    binned = np.repeat([False, True], size), np.tile(np.arange(size, dtype=float), 2)
+    draws: Floats = metric(*binned, (table @ counts.T.astype(np.float32)).T)
+    return draws + metric(labels, scores) - metric(*binned, table.sum(1))  # type: ignore[no-any-return]

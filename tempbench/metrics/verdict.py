@@ -1,0 +1,138 @@
+"""The rule that says whether a dictionary's window helps, given its scores and its rivals'."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tempbench.metrics.bootstrap import known_mean, paired_interval
+
+MARGIN = 0.01
+"""A difference smaller than this counts as none."""
+ENOUGH_SEEDS = 3
+Answer = Literal[
+    "no signal", "window helps", "pooling is enough", "one token is enough", "undecided"
+]
+
+
+class Comparison(NamedTuple):
+    """One run's or control's headline score, with what a verdict needs to know about it."""
+
+    task: str | None
+    """None for the mean over tasks."""
+    control: str | None
+    metric: str
+    budget: int | None
+    value: float
+    """On the test split."""
+    validation: float | None
+    """On the validation split, by which rivals are chosen."""
+    unit: str
+    """What the bootstrap draws, such as documents."""
+    units: int
+    draws: NDArray[np.float64]
+    """The test score on each draw of `resampled(units)`."""
+    choice: str | None = None
+    """What the validation split chose, such as "mean over 32"."""
+
+
+def mean_over_tasks(tasks: Sequence[Comparison]) -> Comparison:
+    """The mean of one control's scores on tasks that share their bootstrap draws."""
+    choices, validations = {own.choice for own in tasks}, [own.validation for own in tasks]
+    return tasks[0]._replace(
+        task=None,
+        value=float(np.mean([own.value for own in tasks])),
+        validation=None if None in validations else float(np.mean(np.array(validations))),
+        draws=known_mean([own.draws for own in tasks], 0),
+        choice=choices.pop() if len(choices) == 1 else "chosen for each task",
+    )
+
+
+Seeds = Sequence[Comparison]
+Variant = Mapping[str | None, Seeds]
+"""One variant's scores on one task, by control. None stands for its own score."""
+
+
+class Difference(NamedTuple):
+    """The difference of two means over seeds. With too few units, its interval is NaN."""
+
+    mean: float
+    low: float
+    high: float
+
+
+def difference(first: Seeds, second: Seeds, with_seeds: bool = True) -> Difference:
+    scores = [[seed.value for seed in side] for side in (first, second)]
+    draws = [[seed.draws for seed in side] for side in (first, second)]
+    ends = paired_interval(scores if with_seeds else [], draws, first[0].units)
+    return Difference(float(np.mean(scores[0]) - np.mean(scores[1])), *ends or (np.nan, np.nan))
+
+
+class Verdict(NamedTuple):
+    answer: Answer
+    rival: tuple[str, str | None] | None
+    """The name and the control of the rival that did best on the validation split."""
+    difference: Difference | None
+    seeds: int
+    """The fewer of the variant's and the rival's."""
+    order_matters: bool | None
+    """Whether shuffling each window clearly lowers the score. None if there is no such control."""
+    needs: Literal["rival", "training", "seeds", "rows"] | None = None
+    """What would settle an undecided verdict."""
+
+
+def reads_several_tokens(control: str | None) -> bool:
+    return (control or "").removeprefix("raw_").startswith(("pooled", "concat"))
+
+
+def _best(sides: Mapping[tuple[str, str | None], Seeds]) -> tuple[str, str | None]:
+    """A tie goes to the first, so a rival's own score comes before its pooled ones."""
+
+    def validation(name: tuple[str, str | None]) -> float:
+        return float(np.nan_to_num(known_mean([seed.validation for seed in sides[name]]), nan=-9))
+
+    return max(sides, key=validation)
+
+
+def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
+    """Compare a variant that reads several tokens with the per-token variants in `rivals`.
+
+    Every variant has the controls `prior` and, where known, `untrained`. A rival also has its
+    pooled ones. Where a suite pools every code anyway, `last_token` is the single token's score.
+    """
+    own = variant[None]
+
+    def beats(first: Seeds, second: Seeds | None) -> bool:
+        return bool(second and difference(first, second).low > 0)
+
+    shuffled = beats(own, variant["shuffled"]) if "shuffled" in variant else None
+    if not rivals:
+        return Verdict("undecided", None, None, len(own), shuffled, "rival")
+    single, several = {}, {}
+    for name, controls in rivals.items():
+        alone = "last_token" if "last_token" in controls else None
+        single[name, alone] = controls[alone]
+        for control, seeds in controls.items():
+            if reads_several_tokens(control) or (control is None and alone):
+                several[name, control] = seeds
+    sides = single | several
+    rival = _best(sides)
+    gap = difference(own, sides[rival])
+    verdict = Verdict("undecided", rival, gap, min(len(own), len(sides[rival])), shuffled)
+    if np.isnan(gap.low):
+        return verdict._replace(needs="rows")
+    best_single, best_several = single[_best(single)], several[_best(several)]
+    if not any(beats(side, variant["prior"]) for side in (own, best_single, best_several)):
+        return verdict._replace(answer="no signal")
+    if gap.low > MARGIN:
+        if beats(own, variant.get("untrained")):
+            return verdict._replace(answer="window helps")
+        return verdict._replace(needs="training")
+    if gap.high < MARGIN:
+        pools = beats(best_several, best_single)
+        return verdict._replace(answer="pooling is enough" if pools else "one token is enough")
+    # Margins add in squares, so the seeds are the larger part if they widen it by √2.
+    rows_alone = difference(own, sides[rival], with_seeds=False)
+    seeds_dominate = gap.high - gap.low > 2**0.5 * (rows_alone.high - rows_alone.low)
+    return verdict._replace(needs="seeds" if seeds_dominate else "rows")
