@@ -68,7 +68,7 @@ class EvalStep(Step):
             every = [own.description for own, _ in SUITES.values()]
             descriptions.record(run.store, *descriptions.library(), *every)
             if controls and suite.controls:
-                return outcome(metadata, suite.controls(inputs.data(run), c.layer))
+                return outcome(metadata, suite.controls(inputs.data(run), c.layer, self.config))
             untrained = run.untrained() if suite.untrained else None
             result = suite.evaluate(run.dictionary(), inputs.data(run), self.config, untrained)
             return outcome(metadata, result)

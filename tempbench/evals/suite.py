@@ -1,6 +1,6 @@
 """What a suite is, what it takes and what it gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -161,6 +161,8 @@ class Suite(Generic[D, C]):
     """For a suite whose `evaluate` gives no `comparisons`: those, and the scores of the further
     controls that they need. It takes the windows that are being compared in place of settings.
     """
+    across_seeds: Callable[[Dictionary, Iterable[Dictionary], D], dict[str, float]] | None = None
+    """Gives metrics that compare a dictionary with those of its variant's other seeds."""
     needs: Literal["decoder", "reconstruction"] | None = None
     """What a dictionary must have besides its codes."""
     skip_reason: Callable[[int, Shape, C], str | None] = lambda window, shape, config: None
@@ -168,7 +170,8 @@ class Suite(Generic[D, C]):
 
     @property
     def untrained(self) -> bool:
-        return "untrained" in self.description.controls
+        """Whether `evaluate` is given the untrained control."""
+        return "untrained" in self.description.controls and not self.across_seeds
 
 
 def on_bench(name: str) -> Callable[[int, Shape, Any], str | None]:
