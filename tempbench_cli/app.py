@@ -52,7 +52,7 @@ def _version(wanted: bool) -> None:
 
 @app.callback()
 def tempbench(
-    context: typer.Context,
+    ctx: typer.Context,
     store: StoreOption = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
@@ -62,7 +62,7 @@ def tempbench(
 
     Start with `tempbench run demo`.
     """
-    context.obj = store
+    ctx.obj = store
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench, settings
 from tempbench_cli.render import conclude
 
 
 def cache(
-    context: typer.Context,
+    ctx: Context,
     model: Annotated[
         str,
         Argument(help="An alias such as gemma-2-2b-it, a Hub id, a folder, denoising or coupling."),
@@ -21,9 +19,7 @@ def cache(
     ] = None,
     data: options.Data = None,
     sequences: Annotated[int | None, Option(help="How many; 24000 by default.")] = None,
-    length: Annotated[
-        int | None, Option("--context", help="Tokens in a sequence; 128 by default.")
-    ] = None,
+    context: Annotated[int | None, Option(help="Tokens in a sequence; 128 by default.")] = None,
     text_column: options.TextColumn = None,
     adapter: options.Adapter = None,
     name: options.Name = None,
@@ -32,16 +28,4 @@ def cache(
     store: options.StoreOption = None,
 ) -> None:
     """Store a model's activations on a corpus, or a synthetic bench."""
-    values = settings(
-        assignments,
-        model=model,
-        layer=layer,
-        data=data,
-        sequences=sequences,
-        context=length,
-        text_column=text_column,
-        adapter=adapter,
-        name=name,
-        dry_run=dry_run,
-    )
-    conclude(lambda: open_bench(context, store).cache(**values))
+    conclude(lambda: options.open_bench(ctx, store).cache(**options.settings(ctx)))

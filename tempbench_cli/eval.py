@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench, settings
 from tempbench_cli.render import conclude
 
 
 def eval(
-    context: typer.Context,
+    ctx: Context,
     suite: Annotated[
         str,
         Argument(help="Such as core, probing or denoising. An unknown name lists them all."),
@@ -33,15 +31,4 @@ def eval(
     store: options.StoreOption = None,
 ) -> None:
     """Score runs on a suite."""
-    values = settings(
-        assignments,
-        suite=suite,
-        runs=runs or [],
-        data=data,
-        text_column=text_column,
-        label_column=label_column,
-        group_column=group_column,
-        model=model,
-        adapter=adapter,
-    )
-    conclude(lambda: open_bench(context, store).eval(**values))
+    conclude(lambda: options.open_bench(ctx, store).eval(**options.settings(ctx)))

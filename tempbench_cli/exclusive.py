@@ -2,19 +2,17 @@
 
 from typing import Annotated
 
-import typer
-from typer import Argument
+from typer import Argument, Context
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench
 from tempbench_cli.render import conclude
 
 
 def exclusive(
-    context: typer.Context,
+    ctx: Context,
     text: Annotated[str, Argument(help="Up to 128 tokens.")],
     runs: Annotated[list[str] | None, Argument(help="By default every finished run.")] = None,
     store: options.StoreOption = None,
 ) -> None:
     """Find the feature that each token of a text has most to itself (Figure 17)."""
-    conclude(lambda: open_bench(context, store).exclusive(text, runs))
+    conclude(lambda: options.open_bench(ctx, store).exclusive(text, runs))

@@ -2,19 +2,17 @@
 
 from typing import Annotated
 
-import typer
-from typer import Argument
+from typer import Argument, Context
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench
 from tempbench_cli.render import show
 
 
 def feature(
-    context: typer.Context,
+    ctx: Context,
     run: Annotated[str, Argument(help="A run, as `status` names it.")],
     number: Annotated[int, Argument(metavar="N", help="The feature, counted from 0.")],
     store: options.StoreOption = None,
 ) -> None:
     """Print a feature's top windows, its profile, and the labels that it predicts."""
-    show(open_bench(context, store).feature(run, number))
+    show(options.open_bench(ctx, store).feature(run, number))

@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench, settings
 from tempbench_cli.render import conclude
 
 
 def import_(
-    context: typer.Context,
+    ctx: Context,
     source: Annotated[
         str,
         Argument(help="A folder, a weights file, OWNER/REPO/FOLDER on the Hub, or another store."),
@@ -42,15 +40,4 @@ def import_(
 
     It reads TempBench, SAELens, sparsify, Gemma Scope, dictionary_learning and bare weights.
     """
-    values = settings(
-        assignments,
-        source=source,
-        cache=cache,
-        layer=layer,
-        activation=activation,
-        k_pos=k_pos,
-        window=window,
-        subtract_bias=subtract_bias,
-        name=name,
-    )
-    conclude(lambda: open_bench(context, store).import_(**values))
+    conclude(lambda: options.open_bench(ctx, store).import_(**options.settings(ctx)))

@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench, settings
 from tempbench_cli.render import conclude
 
 
 def judge(
-    context: typer.Context,
+    ctx: Context,
     rubric: Annotated[
         str,
         Argument(help="backtracking, coherence, sentences, alignment, explain, or a YAML file."),
@@ -24,26 +22,14 @@ def judge(
     label_column: Annotated[
         str | None, Option(metavar="C", help="Your own labels in --data, likewise.")
     ] = None,
-    everything: Annotated[
-        bool, Option("--all", help="Every generation, not just those that studies need.")
-    ] = False,
-    batch: options.Batch = False,
+    all: Annotated[
+        bool | None, Option("--all", help="Every generation, not just those that studies need.")
+    ] = None,
+    batch: options.Batch = None,
     max_cost: options.MaxCost = None,
-    yes: options.Yes = False,
+    yes: options.Yes = None,
     assignments: options.Set = None,
     store: options.StoreOption = None,
 ) -> None:
     """Grade the store's generations, or a file's `prompt` and `generation` columns."""
-    values = settings(
-        assignments,
-        rubric=rubric,
-        data=data,
-        against=against,
-        label_column=label_column,
-        all=everything or None,
-        judge=judge,
-        batch=batch or None,
-        max_cost=max_cost,
-        yes=yes or None,
-    )
-    conclude(lambda: open_bench(context, store).judge(**values))
+    conclude(lambda: options.open_bench(ctx, store).judge(**options.settings(ctx)))

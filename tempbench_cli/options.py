@@ -45,16 +45,17 @@ Judge = Annotated[
     ),
 ]
 Batch = Annotated[
-    bool, typer.Option("--batch", help="Judge by Message Batches: half the price, up to a day.")
+    bool | None,
+    typer.Option("--batch", help="Judge by Message Batches: half the price, up to a day."),
 ]
 MaxCost = Annotated[
     float | None, typer.Option(metavar="DOLLARS", help="The most to spend on judge calls.")
 ]
-Yes = Annotated[bool, typer.Option("--yes", help="Spend without asking first.")]
+Yes = Annotated[bool | None, typer.Option("--yes", help="Spend without asking first.")]
 
 
 def ask(question: str) -> bool:
-    """Where nobody can answer, as in a batch job, the answer is no."""
+    """Ask a yes-or-no question. If nobody can answer, as in a batch job, the answer is no."""
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     try:
         return input().strip().lower() in ("y", "yes")
@@ -64,16 +65,16 @@ def ask(question: str) -> bool:
 
 
 def open_bench(
-    context: typer.Context, folder: Path | None, agree: Callable[[str], bool] = ask
+    ctx: typer.Context, folder: Path | None, agree: Callable[[str], bool] = ask
 ) -> Bench:
-    """`--store` may stand before or after the command."""
+    """Open the store that `--store` names, whether before or after the command."""
     from stages.bench import Bench
 
-    return Bench(folder or context.obj, agree)
+    return Bench(folder or ctx.obj, agree)
 
 
-def settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
-    """The flags that were given, with every `--set`."""
+def assigned(assignments: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that were given, with the key and value of every `--set`."""
     values = {name: value for name, value in flags.items() if value is not None}
     for assignment in assignments or ():
         name, equals, value = assignment.partition("=")
@@ -82,3 +83,11 @@ def settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
         require(name not in values, f"{name} is given twice. Keep one.")
         values[name] = value.strip()
     return values
+
+
+def settings(ctx: typer.Context) -> dict[str, Any]:
+    """Return the command's parameters, except `store`, as keywords for its method of Bench."""
+    # In the declared order, so that a sweep's order does not depend on that of the flags.
+    names = [str(parameter.name) for parameter in ctx.command.params]
+    flags = {name: ctx.params[name] for name in names if name != "store"}
+    return assigned(flags.pop("assignments"), flags)

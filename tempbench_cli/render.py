@@ -24,7 +24,7 @@ WIDE = 10_000
 
 
 def _harmless(text: str) -> str:
-    """Control characters, which could drive the terminal, written out as escapes."""
+    """Replace control characters, which could drive the terminal, with escapes."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: ascii(c[0])[1:-1], text)
 
 
@@ -54,7 +54,7 @@ def _grid(table: Table) -> rich.table.Table:
 
 
 def show(tables: Iterable[Table]) -> None:
-    """A file or pipe gets whole lines. So does a terminal too narrow to fold them readably."""
+    """Print tables. Long lines are folded only on a terminal wide enough to keep them readable."""
     for table in tables if leads() else ():
         console = Console()
         if not console.is_terminal or console.width < 10 * len(table.columns):

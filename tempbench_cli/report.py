@@ -71,7 +71,7 @@ def _prompt(bench: Bench, form: Format) -> None:
 
 
 def report(
-    context: typer.Context,
+    ctx: typer.Context,
     sql: Annotated[
         str | None,
         typer.Option(
@@ -89,7 +89,7 @@ def report(
 ) -> None:
     """Print the leaderboards, write the report's site, or query the store."""
     require(sql is None or out is None, "Give --sql or --out, not both. Save a result with `>`.")
-    bench = options.open_bench(context, store)
+    bench = options.open_bench(ctx, store)
     if sql == "" and sys.stdin.isatty():
         _prompt(bench, form)
     elif sql is not None:

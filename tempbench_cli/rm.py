@@ -3,15 +3,13 @@
 import sys
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench
 
 
 def rm(
-    context: typer.Context,
+    ctx: Context,
     names: Annotated[
         list[str], Argument(help="Caches, runs or evaluation caches, as `status` names them.")
     ],
@@ -24,5 +22,5 @@ def rm(
     def agree(question: str) -> bool:
         return yes or not sys.stdin.isatty() or options.ask(question)
 
-    freed = open_bench(context, store, agree).rm(*names)
+    freed = options.open_bench(ctx, store, agree).rm(*names)
     print(f"Freed {size_text(freed)}. Scores stay, and the same command makes the work again.")

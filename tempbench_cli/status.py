@@ -3,13 +3,12 @@
 import typer
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench
 from tempbench_cli.render import say, show
 
 
-def status(context: typer.Context, store: options.StoreOption = None) -> None:
+def status(ctx: typer.Context, store: options.StoreOption = None) -> None:
     """List caches and runs, with progress, disk use and the cause of any failure."""
-    bench = open_bench(context, store)
+    bench = options.open_bench(ctx, store)
     show(tables := bench.status())
     if not tables:
         say(f"There is nothing in {bench.path} yet. Try `tempbench run demo`.")

@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench, settings
 from tempbench_cli.render import conclude
 
 
 def steer(
-    context: typer.Context,
+    ctx: Context,
     study: Annotated[str, Argument(help="backtracking, misalignment, prompt or traces.")],
     runs: Annotated[
         list[str] | None, Argument(help="By default every finished run that fits the model.")
@@ -30,26 +28,11 @@ def steer(
         str | None, Option(metavar="LIST", help="Such as -1,0.5,1; a study has the paper's.")
     ] = None,
     judge: options.Judge = None,
-    batch: options.Batch = False,
+    batch: options.Batch = None,
     max_cost: options.MaxCost = None,
-    yes: options.Yes = False,
+    yes: options.Yes = None,
     assignments: options.Set = None,
     store: options.StoreOption = None,
 ) -> None:
     """Run a steering study, or see what one feature does to a prompt."""
-    values = settings(
-        assignments,
-        study=study,
-        runs=runs or [],
-        model=model,
-        adapter=adapter,
-        data=data,
-        feature=feature,
-        prompt=prompt,
-        magnitudes=magnitudes,
-        judge=judge,
-        batch=batch or None,
-        max_cost=max_cost,
-        yes=yes or None,
-    )
-    conclude(lambda: open_bench(context, store).steer(**values))
+    conclude(lambda: options.open_bench(ctx, store).steer(**options.settings(ctx)))

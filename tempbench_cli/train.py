@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from tempbench_cli import options
-from tempbench_cli.options import open_bench, settings
 from tempbench_cli.render import conclude
 
 
 def train(
-    context: typer.Context,
+    ctx: Context,
     arch: Annotated[
         str,
         Argument(help="topk, stacked, tsae, tfa, tfa-pos, mlc, txc-base, txc-pro or sae-arditi."),
@@ -42,20 +40,4 @@ def train(
     store: options.StoreOption = None,
 ) -> None:
     """Train a dictionary on a cache. Comma lists make a sweep."""
-    values = settings(
-        assignments,
-        arch=arch,
-        k_pos=k_pos,
-        cache=cache,
-        layer=layer,
-        window=window,
-        d_sae=d_sae,
-        steps=steps,
-        batch_size=batch_size,
-        lr=lr,
-        seed=seed,
-        precision=precision,
-        name=name,
-        dry_run=dry_run,
-    )
-    conclude(lambda: open_bench(context, store).train(**values))
+    conclude(lambda: options.open_bench(ctx, store).train(**options.settings(ctx)))
