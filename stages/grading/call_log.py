@@ -36,7 +36,7 @@ _LATEST = "SELECT coalesce(max(created_at), TIMESTAMP '1970-01-01') AS time FROM
 
 
 def latest(store: Store) -> datetime:
-    """The time of the newest reply. Any later one gets a later time, whatever the clocks say."""
+    """Return the time of the newest reply. These times always rise, even if a clock goes back."""
     time: datetime = store.select(_LATEST)[0]["time"] if store.exists() else datetime.min
     return time
 
@@ -50,7 +50,7 @@ class CallLog:
     """The calls that have been made to one judge under one rubric."""
 
     def __init__(self, store: Store, rubric: Rubric, judge: str, judge_id: str) -> None:
-        self._store, self._rubric, self._judge, self._id = store, rubric, judge, judge_id
+        self._store, self.rubric, self.judge, self.judge_id = store, rubric, judge, judge_id
 
     def grades(self, hashes: Collection[str]) -> dict[str, Grade]:
         """Map each prompt hash to its answer, or else its pending batch or its last failure."""
@@ -60,7 +60,7 @@ class CallLog:
             "SELECT prompt_hash, status, answers, batch_id, created_at FROM judge_replies"
             " WHERE judge_id = ? AND prompt_hash IN (SELECT unnest(?))"
             " ORDER BY status = 'ok', status = 'submitted', created_at",
-            self._id,
+            self.judge_id,
             list(hashes),
         )
         return {
@@ -72,7 +72,7 @@ class CallLog:
 
     def add_items(self, calls: Collection[Call], for_study: bool) -> None:
         """Record the texts of these calls, so that `tempbench judge` can find them later."""
-        name = self._rubric.name
+        name = self.rubric.name
         with self._store.transaction() as db:
             sql = "SELECT prompt_hash FROM judge_items WHERE rubric = ? AND for_study >= ?"
             known = {found for (found,) in db.execute(sql, [name, for_study]).fetchall()}
@@ -89,16 +89,15 @@ class CallLog:
         rows = []
         for call, reply, cost in replies:
             text = reply.text and reply.text.encode(errors="replace").decode()
-            answers = self._rubric.read(call, text or "") if reply.status == "ok" else None
+            answers = self.rubric.read(call, text or "") if reply.status == "ok" else None
+            status = "unparseable" if reply.status == "ok" and not answers else reply.status
             rows.append(
                 {
                     "prompt_hash": call.prompt_hash,
-                    "rubric": self._rubric.name,
-                    "judge": self._judge,
-                    "judge_id": self._id,
-                    "status": "unparseable"
-                    if reply.status == "ok" and not answers
-                    else reply.status,
+                    "rubric": self.rubric.name,
+                    "judge": self.judge,
+                    "judge_id": self.judge_id,
+                    "status": status,
                     "raw_response": text,
                     "label": label(answers),
                     "answers": answers and json.dumps(answers),
@@ -118,13 +117,13 @@ class CallLog:
                 db.execute(
                     "DELETE FROM judge_replies WHERE status = 'submitted' AND judge_id = ?"
                     " AND prompt_hash IN (SELECT unnest(?))",
-                    [self._id, batched],
+                    [self.judge_id, batched],
                 )
             insert(db, "judge_replies", [row | {"created_at": now} for row in rows])
 
 
 def stored_items(store: Store, rubric: Rubric, everything: bool) -> list[Fields]:
-    """The texts that studies need graded; all generations if none, or with `everything`."""
+    """Return the texts that studies need graded. With none, or `everything`, all generations."""
     asked = "SELECT fields FROM judge_items WHERE for_study AND rubric = ? ORDER BY rowid"
     if not everything and (rows := store.select(asked, rubric.name)):
         return [json.loads(row["fields"]) for row in rows]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from stages.grading.call_log import CallLog, Grade, Reply, latest, spent_since
 from stages.grading.rubric import Call, Fields, Rubric, label
@@ -119,7 +119,7 @@ class Judges:
         return shlex.join(["tempbench", "judge", rubric.source, *option])
 
     def _judge(self, name: str) -> "Claude | Local":
-        """The judge's client. Its module is imported late, as torch and the SDK take seconds."""
+        """Return the judge's client. It is imported late, as torch and the SDK take seconds."""
         if name not in self._clients and name.startswith("hf:"):
             from stages.grading.local import Local
 
@@ -183,17 +183,18 @@ class Judges:
             refusal = "No more was spent." if self.spent else "Nothing was spent."
             require(self._ask("Go on?"), f"{refusal} Add --yes to go on without asking.")
 
-    def _check_budget(self, cost: float) -> None:
-        limit = self.config.max_cost
+    def _check_budget(self, call_log: CallLog, calls: Sequence[Call]) -> None:
+        limit, cost = self.config.max_cost, self._highest_cost(call_log, calls) or 0
         if limit is not None and self.spent + cost > limit:
             raise InputError(
                 f"Stopped at --max-cost {limit:g}: {dollars(self.spent)} is spent, and the next "
                 f"calls would add about {dollars(cost)}. Raise it; what is graded is kept."
             )
 
-    def _highest_cost(self, rubric: Rubric, judge: str, calls: Sequence[Call]) -> float | None:
-        tokens = sum(len(call.prompt) for call in calls) / CHARACTERS_PER_TOKEN
-        return self._cost(judge, tokens, len(calls) * rubric.max_tokens, self.config.batch)
+    def _highest_cost(self, call_log: CallLog, calls: Sequence[Call]) -> float | None:
+        tokens_in = sum(len(call.prompt) for call in calls) / CHARACTERS_PER_TOKEN
+        tokens_out = len(calls) * call_log.rubric.max_tokens
+        return self._cost(call_log.judge, tokens_in, tokens_out, self.config.batch)
 
     def grade(
         self,
@@ -216,9 +217,9 @@ class Judges:
                 self.waiting[rubric.name] = self.command(rubric)
                 raise Pending(f"{count:,} rows wait for `{self.waiting[rubric.name]}`.")
         elif new or any(grade.status == "submitted" for grade in known.values()):
-            self._complete(rubric, name, call_log, calls, new)
+            self._complete(call_log, calls, new)
             known = call_log.grades(calls)
-            _warn_of_doubts(rubric, name, [known[h] for h in calls])
+            _warn_of_bad_labels(rubric, name, [known[h] for h in calls])
         return [known[call.prompt_hash] for call in asked]
 
     def _unsent(self, calls: dict[str, Call], known: dict[str, Grade]) -> list[Call]:
@@ -229,44 +230,43 @@ class Judges:
         }
         return [call for prompt_hash, call in calls.items() if prompt_hash not in sent]
 
-    def _complete(
-        self, rubric: Rubric, name: str, call_log: CallLog, calls: dict[str, Call], new: list[Call]
-    ) -> None:
+    def _complete(self, call_log: CallLog, calls: dict[str, Call], new: list[Call]) -> None:
         """Make the `new` calls, and wait for those that are in a batch."""
+        rubric, name = call_log.rubric, call_log.judge
         self.check(rubric, name)
         if new:
-            cost, count = self._highest_cost(rubric, name, new), f"{len(new):,}"
+            cost, count = self._highest_cost(call_log, new), f"{len(new):,}"
             log.info("%s: %s calls to %s, for %s.", rubric.name, count, name, _about(cost))
-            self._check_budget(cost or 0)
+            self._check_budget(call_log, new)
             self._confirm({name}, cost)
         call_log.add_items(calls.values(), for_study=False)
-        lock = make_key("judge", self.identity(rubric, name), rubric.contents)
-        with self.store.lock(lock):
+        with self.store.lock(make_key("judge", call_log.judge_id, rubric.contents)):
             # Another process may have held the lock, and paid.
             self.spent = spent_since(self.store, self._began)
             if new := self._unsent(calls, call_log.grades(calls)):
-                self._check_budget(self._highest_cost(rubric, name, new) or 0)
+                self._check_budget(call_log, new)
                 batch = self.config.batch and not name.startswith("hf:")
-                (self._submit if batch else self._send)(rubric, name, call_log, new)
-            self._collect(name, call_log, calls)
+                (self._submit if batch else self._send)(call_log, new)
+            self._collect(call_log, calls)
 
-    def _record(self, name: str, call_log: CallLog, replies: Sequence[tuple[Call, Reply]]) -> None:
+    def _record(self, call_log: CallLog, replies: Sequence[tuple[Call, Reply]]) -> None:
         costs = [
-            self._cost(name, r.input_tokens or 0, r.output_tokens or 0, bool(r.batch_id))
+            self._cost(call_log.judge, r.input_tokens or 0, r.output_tokens or 0, bool(r.batch_id))
             for _, r in replies
         ]
         call_log.add([(*pair, cost) for pair, cost in zip(replies, costs, strict=True)])
         self.spent += sum(filter(None, costs))
 
-    def _send(self, rubric: Rubric, name: str, call_log: CallLog, calls: list[Call]) -> None:
+    def _send(self, call_log: CallLog, calls: list[Call]) -> None:
         """Make the calls and record each reply at once, so a kill loses only those in flight."""
+        rubric, name = call_log.rubric, call_log.judge
         judge, queue, errors = self._judge(name), calls[::-1], 0
         width = 1 if name.startswith("hf:") else self.config.concurrency
         out: dict[Future[Reply], Call] = {}
 
         def keep(futures: Iterable[Future[Reply]]) -> list[Reply]:
             replies = {f: (out[f], f.result()) for f in futures if not f.exception()}
-            self._record(name, call_log, list(replies.values()))
+            self._record(call_log, list(replies.values()))
             for future in replies:
                 del out[future]
             return [reply for _, reply in replies.values()]
@@ -276,11 +276,9 @@ class Judges:
             try:
                 while queue or out:
                     while queue and len(out) < width:
-                        self._check_budget(
-                            self._highest_cost(rubric, name, [*out.values(), queue[-1]]) or 0
-                        )
-                        out[pool.submit(judge.ask, rubric, queue[-1])] = queue[-1]
-                        queue.pop()
+                        call = queue.pop()
+                        self._check_budget(call_log, [*out.values(), call])
+                        out[pool.submit(judge.ask, rubric, call)] = call
                     done = wait(out, return_when=FIRST_COMPLETED).done
                     for reply in keep(done):
                         errors = errors + 1 if reply.status == "error" else 0
@@ -293,21 +291,17 @@ class Judges:
             finally:
                 keep(list(out))
 
-    def _submit(self, rubric: Rubric, name: str, call_log: CallLog, calls: list[Call]) -> None:
+    def _submit(self, call_log: CallLog, calls: list[Call]) -> None:
         longest = max((len(call.prompt) for call in calls), default=1)
         size = max(1, min(BATCH_CALLS, BATCH_CHARACTERS // longest))
         for part in (calls[start : start + size] for start in range(0, len(calls), size)):
-            reply = Reply("submitted", batch_id=self._claude(name).submit(rubric, part))
-            call_log.add([(call, reply, None) for call in part])
+            batch_id = self._claude(call_log.judge).submit(call_log.rubric, part)
+            call_log.add([(call, Reply("submitted", batch_id=batch_id), None) for call in part])
 
     def _claude(self, name: str) -> "Claude":
-        from stages.grading.claude import Claude
+        return cast("Claude", self._judge(name))  # only a Claude model is sent batches
 
-        judge = self._judge(name)
-        assert isinstance(judge, Claude)
-        return judge
-
-    def _collect(self, name: str, call_log: CallLog, calls: dict[str, Call]) -> None:
+    def _collect(self, call_log: CallLog, calls: dict[str, Call]) -> None:
         """Wait for the batches that hold these calls, whichever command submitted them."""
         batches: dict[str, list[Call]] = {}
         for prompt_hash, grade in call_log.grades(calls).items():
@@ -316,13 +310,13 @@ class Judges:
         lost = Reply("error", "The batch has no result for this call.")
         for batch_id, own in batches.items():
             log.info("Waiting for the batch %s. After Ctrl-C, the command picks it up.", batch_id)
-            while (results := self._claude(name).results(batch_id)) is None:
+            while (results := self._claude(call_log.judge).results(batch_id)) is None:
                 time.sleep(self.config.poll_seconds)
             replies = [results.get(c.prompt_hash, lost)._replace(batch_id=batch_id) for c in own]
-            self._record(name, call_log, list(zip(own, replies, strict=True)))
+            self._record(call_log, list(zip(own, replies, strict=True)))
 
 
-def _warn_of_doubts(rubric: Rubric, judge: str, grades: Sequence[Grade]) -> None:
+def _warn_of_bad_labels(rubric: Rubric, judge: str, grades: Sequence[Grade]) -> None:
     """Warn if calls have failed, or if the judge has given every text the same label."""
     if failed := Counter(v.status for v in grades if v.status != "ok"):
         causes = ", ".join(f"{count:,} {status}" for status, count in failed.items())

@@ -25,9 +25,8 @@ class Local:
         start, lm = time.monotonic(), self._lm
         ids, answers = chat_ids(lm.tokenizer, call.prompt), rubric.answers or {}
         if len(ids) + rubric.max_tokens > (lm.max_positions or float("inf")):
-            return Reply(
-                "error", f"{len(ids):,} tokens and a reply do not fit the judge's context."
-            )
+            cause = f"{len(ids):,} tokens and a reply do not fit the judge's context."
+            return Reply("error", cause)
         if not all(answer.options for answer in answers.values()):
             [new] = generate(lm, [ids], [0], Sampling(rubric.max_tokens, temperature=0))
             text, cut = lm.tokenizer.decode(new), len(new) == rubric.max_tokens
