@@ -24,12 +24,12 @@ _DUPLICATE = {
     "descriptions": "here.suite = there.suite AND here.stage = there.stage",
     "judge_items": "here.prompt_hash = there.prompt_hash AND here.rubric = there.rubric"
     " AND here.for_study >= there.for_study",
-    # A verdict that local scores rest on stays the only one.
+    # Local scores may rest on a local reply, so a second reply to that call is not added.
     "judge_replies": f"""{_SAME_CALL} AND (
         here.status = 'ok' OR here.created_at = there.created_at
         OR there.status = 'submitted' AND here.batch_id = there.batch_id)""",
 }
-"""When a row here stands for one there. In any other table without a key, they must be equal."""
+"""When a row of the other store is here already. In other keyless tables, it must be equal."""
 _COLLECTED = f"""
 DELETE FROM judge_replies here USING judge_replies there
 WHERE {_SAME_CALL} AND here.batch_id = there.batch_id

@@ -28,6 +28,7 @@ class Record:
     path: str | None
     status: str
     facts: str
+    """Its metadata, as JSON."""
     inputs: str
     version: str
     created_at: datetime
@@ -115,7 +116,7 @@ class Planner:
                 if (state := (ours.key, ours.facts)) not in self._same_file:
                     self._same_file[state] = filecmp.cmp(*files, shallow=False)
                 return not self._same_file[state]
-        measured = [(facts.get("nmse"), facts.get("l0")) for facts in (here, there)]
+        measured = [(metadata.get("nmse"), metadata.get("l0")) for metadata in (here, there)]
         return (None, None) not in measured and measured[0] != measured[1]
 
     def _obstacles(self, ours: dict[str, Record]) -> Iterator[tuple[Record, str]]:
@@ -148,37 +149,37 @@ class Planner:
         return plan
 
 
-def _contests(evaluation: Record) -> list[object]:
+def _groups(evaluation: Record) -> list[object]:
     """The groups within which the view `evaluations` lets the last asked supersede the rest."""
-    facts = json.loads(evaluation.facts)
-    place = tuple(facts.get(name) for name in ("protocol", "run", "cache", "layer", "control"))
-    return [facts["question"], place]
+    metadata = json.loads(evaluation.facts)
+    place = tuple(metadata.get(name) for name in ("protocol", "run", "cache", "layer", "control"))
+    return [metadata["question"], place]
 
 
 def _age(record: Record) -> tuple[list[int], datetime]:
-    """A machine that still runs an older release has the older method, whatever the date."""
+    """Order work by release and then by date, since an older release has the older method."""
     return [int(part) for part in re.findall(r"\d+", record.version)[:3]], record.created_at
 
 
 def order(ours: dict[str, Record], taken: dict[str, Record]) -> dict[str, int]:
-    """The column `asked` for the work that is taken.
+    """Return the column `asked` for the work that is taken; the highest supersedes the rest.
 
-    It goes before all work here, in its own order, so that nothing local loses its place. Only an
-    evaluation that stands there, and is newer than each that it meets here, goes after.
+    It keeps its order and goes before all work here, so that it supersedes nothing. An evaluation
+    goes after only if it is current in the other store and newer than all comparable ones here.
     """
-    rivals: dict[object, list[Record]] = {}
+    local: dict[object, list[Record]] = {}
     for record in ours.values():
-        for contest in _contests(record) if record.kind == "evaluation" and record.done else ():
-            rivals.setdefault(contest, []).append(record)
+        for group in _groups(record) if record.kind == "evaluation" and record.done else ():
+            local.setdefault(group, []).append(record)
     evaluations = [r for r in taken.values() if r.kind == "evaluation" and r.done]
-    last = {contest: record.key for record in evaluations for contest in _contests(record)}
+    last = {group: record.key for record in evaluations for group in _groups(record)}
     places = [0, *(record.asked for record in ours.values())]
     asked = {key: place for place, key in enumerate(taken, min(places) - len(taken))}
     asked |= {k: ours[k].asked for k in taken if k in ours and ours[k].kind != "evaluation"}
     for place, record in enumerate(evaluations, max(places) + 1):
-        contests = _contests(record)
-        met = [rival for contest in contests for rival in rivals.get(contest, ())]
-        stands = all(last[contest] == record.key for contest in contests)
-        if stands and met and _age(record) > max(map(_age, met)):
+        groups = _groups(record)
+        comparable = [other for group in groups for other in local.get(group, ())]
+        is_current = all(last[group] == record.key for group in groups)
+        if is_current and comparable and _age(record) > max(map(_age, comparable)):
             asked[record.key] = place
     return asked

@@ -38,7 +38,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Labelled:
-    """A dataset to probe. The panel in `datasources.yaml` explains the fields."""
+    """A dataset to probe. `datasources.yaml` explains the fields, under `panel`."""
 
     name: str = field(compare=False)
     parts: Mapping[str, Data] = field(compare=False)
@@ -52,7 +52,7 @@ class Labelled:
 
     @property
     def is_cross_token(self) -> bool:
-        """Such a dataset is one task, on all its rows."""
+        """Whether it is a coreference dataset, which makes one task of all its rows."""
         return self.layout in ("winogrande", "wsc", "wsc-target")
 
     @property
@@ -78,12 +78,12 @@ class Labelled:
             if len(heap) > room[e.side] // (2 if self.balance else 1):
                 heapq.heappop(heap)
                 left_out[f"rows beyond per_class={self.per_class}"] += 1
-        _warn_of_twins(self.name, {label for label, *_ in heaps})
+        _warn_of_similar_labels(self.name, {label for label, *_ in heaps})
         return [e for _, e in sorted(item for heap in heaps.values() for item in heap)]
 
 
-def _warn_of_twins(source: str, labels: set[str]) -> None:
-    """`Happy` beside `happy` is likelier a slip than a class, but only the user can tell."""
+def _warn_of_similar_labels(source: str, labels: set[str]) -> None:
+    """Warn of labels that differ only in spelling, as `Happy` and `happy` do. Both are kept."""
     spellings = defaultdict(list)
     for label in sorted(labels):
         spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
@@ -92,7 +92,7 @@ def _warn_of_twins(source: str, labels: set[str]) -> None:
 
 
 def _name(record: Record, column: str) -> str:
-    """A label or group. A column with gaps often holds its whole numbers as floats."""
+    """Read a label or group. 1.0 becomes 1, as a column with gaps is often saved as floats."""
     value = record.values[column]
     if isinstance(value, float) and value.is_integer():
         return str(int(value))

@@ -23,7 +23,7 @@ def _frozen(dictionary: Dictionary) -> Dictionary:
 
 
 class AddStep(Step):
-    """One of our own families is saved as `import` saves it. Any other stays in this process."""
+    """Saves a built-in kind of dictionary as `import` does. Any other is only kept in memory."""
 
     has_jobs = True
 

@@ -20,7 +20,7 @@ def usable_caches(store: Store, name: str | None) -> list[Work[CacheMetadata]]:
 
 
 def _short(model: str | None) -> str:
-    """Tools name a model with or without its owner, and TransformerLens calls gpt2 gpt2-small."""
+    """Drop a model's owner, which some tools omit. TransformerLens' gpt2-small becomes gpt2."""
     return Path(model or "").name.lower().replace("gpt2-small", "gpt2")
 
 

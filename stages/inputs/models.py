@@ -57,7 +57,7 @@ def model_metadata(lm: LanguageModel) -> ModelMetadata:
     """What the store keeps about a model, and `recorded_model` reads."""
     source, adapter = lm.source, lm.adapter
     return ModelMetadata(
-        model=f"{source.name} + {adapter.name}" if adapter else source.name,
+        model=lm.name,
         source=Weights(name=source.name, revision=source.revision),
         adapter=Weights(name=adapter.name, revision=adapter.revision) if adapter else None,
         model_dtype=lm.dtype,

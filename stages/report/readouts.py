@@ -81,7 +81,8 @@ def _blank(entries: list[Series], width: float) -> Figure:
 
 
 def _figure_3(entries: list[Series]) -> Figure:
-    bars, curves = (figure := _blank(entries, 11)).subplots(1, 2)
+    figure = _blank(entries, 11)
+    bars, curves = figure.subplots(1, 2)
     _bars(bars, entries, "auc_bar", "mean ROC-AUC over 5 to 640 features (equation 1)", base=0.5)
     # As in the paper, TFA is left out of the curves, for scale.
     _curves(curves, [e for e in entries if e.rows[0]["arch"] not in ("tfa", "tfa-pos")])
@@ -112,13 +113,15 @@ def _figure_6(entries: list[Series]) -> Figure:
 
 
 def _figure_7(entries: list[Series]) -> Figure:
-    _curves((figure := _blank(entries, 7)).subplots(), entries)
+    figure = _blank(entries, 7)
+    _curves(figure.subplots(), entries)
     return figure
 
 
 def _detection(entries: list[Series]) -> Figure:
     label = f"PR-AUC at S = {entries[0].rows[0]['budget']}"
-    _bars((figure := _blank(entries, 6)).subplots(), entries, "pr_auc", label)
+    figure = _blank(entries, 6)
+    _bars(figure.subplots(), entries, "pr_auc", label)
     return figure
 
 
@@ -131,7 +134,8 @@ def _table_2(entries: list[Series]) -> Table:
 
 
 def _figure_10(entries: list[Series]) -> Figure:
-    tiers, mass = (figure := _blank(entries, 10)).subplots(1, 2)
+    figure = _blank(entries, 10)
+    tiers, mass = figure.subplots(1, 2)
     trained = [e for e in entries if not e.control and e.where("semantic_mass")]
     left = np.zeros(len(trained))
     for tier, colour in TIERS.items():

@@ -72,8 +72,7 @@ class SteerStep(Step):
     def _export_traces(self, context: Context, config: ExportConfig) -> None:
         store, traces = context.store, TraceMaker(self.judges, config)
         rounds = Rounds(store, "backtracking", config, ModelMetadata())
-        if not store.get(traces.key(rounds)):
-            self.judges.announce(traces.needs())
+        self.judges.announce(traces.calls_left(rounds))
         with postponing(context.results, "steer traces"):
             work = traces.make(rounds)
             export(store, work, Path(config.out).expanduser())

@@ -18,11 +18,11 @@ from store import Outcome
 from store.metadata import CohortMetadata, VectorMetadata
 from tempbench.errors import require, require_positive
 from tempbench.evals.backtracking import SPAN
-from tempbench.lm.directions import slab_count
+from tempbench.lm.directions import check_feature, slab_count
 from tempbench.progress import log
 from tempbench.steering import backtracking, mining
 from tempbench.steering.cohort import Problem, choose_cohort, cut25
-from tempbench.steering.generation import RANDOM, check_feature
+from tempbench.steering.generation import RANDOM
 from tempbench.steering.study import SteeringResult
 
 COHORT_VERSION = 1
@@ -102,13 +102,12 @@ class Backtracking(Study[BacktrackingConfig]):
 
     def calls_left(self) -> list[Need]:
         needs = super().calls_left()
-        makes_traces = needs and self.config.mines and not self._labelled
-        if makes_traces and not self.store.get(self._traces.key(self.new_rounds())):
-            needs += self._traces.needs()
+        if needs and self.config.mines and not self._labelled:
+            needs += self._traces.calls_left(self.new_rounds())
         return needs
 
     def conditions(self) -> list[Condition]:
-        """A control that writes T slabs in turn belongs to one run. The rest share a control."""
+        """Give a run that writes several slabs its own random control. The others share one."""
         own = [run for run in self.runs if slab_count(run.config.window, self.config.mode) > 1]
         shared = [Condition(run, RANDOM, shared=True) for run in self.runs if run not in own]
         return [*map(Condition, self.runs), *(Condition(run, RANDOM) for run in own), *shared[:1]]

@@ -1,4 +1,4 @@
-"""Shares the batches of a round among all the processes that want it."""
+"""Divides a round of generation into batches, which several processes can share."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -6,9 +6,9 @@ from stages.inputs.runs import Run
 from stages.steer.rounds import GenerationConfig, Rounds
 from stages.table import Table
 from tempbench.errors import require, require_positive
-from tempbench.lm.directions import Mode
+from tempbench.lm.directions import Mode, check_feature
 from tempbench.lm.generation import Sampling
-from tempbench.steering.generation import RANDOM, Write, check_feature, prompt_row
+from tempbench.steering.generation import RANDOM, Write, prompt_row
 from tempbench.steering.study import check_magnitudes
 
 

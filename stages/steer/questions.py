@@ -23,7 +23,7 @@ class Questions(NamedTuple):
         return make_key(self.rows)
 
 
-def _has(data: Data, columns: Sequence[str]) -> bool:
+def _has_columns(data: Data, columns: Sequence[str]) -> bool:
     try:
         return next(data.records(columns), None) is not None
     except InputError:
@@ -33,7 +33,7 @@ def _has(data: Data, columns: Sequence[str]) -> bool:
 def read_questions(source: str, columns: Sequence[str], distinct: bool = True) -> Questions:
     """Read the columns. A row's id is the first of ID_COLUMNS, or a hash of its first column."""
     data, skipped = open_data(source), 0
-    own_id = next(([name] for name in ID_COLUMNS if _has(data, [*columns, name])), [])
+    own_id = next(([name] for name in ID_COLUMNS if _has_columns(data, [*columns, name])), [])
     rows, seen = [], dict[str, str]()
     for record in data.records([*columns, *own_id]):
         row = {name: record.text(name).strip() for name in (*columns, *own_id)}

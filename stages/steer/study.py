@@ -142,7 +142,7 @@ class Study(ABC, Generic[C]):
 
     @cached_property
     def rounds(self) -> Rounds:
-        """This holds its model, so it is first used once the base model is no longer needed."""
+        """The study's rounds. They keep their model loaded, so finish with the base model first."""
         return self.new_rounds()
 
     def generator(self, run: Run) -> Generate:
@@ -208,7 +208,7 @@ class Study(ABC, Generic[C]):
         )
 
     def _record(self, condition: Condition, result: SteeringResult) -> Work[EvaluationMetadata]:
-        """The key holds the result, so that new scores supersede when a retry fills in a grade."""
+        """Store a result. Its key covers its scores, so a retry with new scores supersedes it."""
         metadata = self._metadata(condition)
         found = [result.scores, result.steering_points, result.details, result.resamples[0].metric]
         key = make_key(self.protocol, condition.identity, found)

@@ -70,6 +70,7 @@ class ExportConfig(TracesConfig):
 
 
 def thinking(response: str) -> str:
+    """Return the part of a response that lies within its <think> tags."""
     return response.partition("</think>")[0].strip().removeprefix("<think>").strip()
 
 
@@ -92,7 +93,10 @@ class TraceMaker:
         labels = Need(self._rubric, count, PROBLEM_TOKENS + c.trace_tokens)
         return [labels] if self._given else [Need(self._author, count, 0), labels]
 
-    def key(self, rounds: Rounds) -> str:
+    def calls_left(self, rounds: Rounds) -> list[Need]:
+        return [] if rounds.store.get(self._key(rounds)) else self.needs()
+
+    def _key(self, rounds: Rounds) -> str:
         c, judges = self._config, self._judges
         written = [judges.identity(self._author), self._author.contents, c.per_category]
         problems = self._given.contents if self._given else written
@@ -132,9 +136,8 @@ class TraceMaker:
         if len(rows) < len(whole):
             log.info("Left out %d traces without a sentence.", len(whole) - len(rows))
         items = [{"prompt": row["prompt"], "generation": row["trace"]} for row in rows]
-        for row, answers in zip(
-            rows, judge_answers(self._judges, self._rubric, items), strict=True
-        ):
+        labels = judge_answers(self._judges, self._rubric, items)
+        for row, answers in zip(rows, labels, strict=True):
             # A rubric's limit can hide the last sentences from the judge.
             pairs = zip_longest(sentence_spans(row["trace"]), (answers or {}).get("sentences", ()))
             listed = [{"start": s[0], "end": s[1], "is_backtracking": v} for s, v in pairs if s]
@@ -142,7 +145,7 @@ class TraceMaker:
         return Outcome(metadata, {"traces": rows})
 
     def make(self, rounds: Rounds) -> Work[TracesMetadata]:
-        key, metadata = self.key(rounds), TracesMetadata(judge=self._judges.name(self._rubric))
+        key, metadata = self._key(rounds), TracesMetadata(judge=self._judges.name(self._rubric))
         return record_once(rounds.store, key, metadata, lambda: self._labelled(rounds, metadata))
 
 

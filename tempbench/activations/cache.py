@@ -261,24 +261,24 @@ class Cache:
         """The tensors of one layer of one shard."""
         return read_tensors(shard_path(self.folder, layer, shard))
 
-    def shard(self, number: int) -> Shard:
+    def each_shard(self) -> Iterator[Shard]:
+        """Open the shards one at a time, at the open layers."""
         medians = dict(zip(self.manifest.layers, self.manifest.median_norms, strict=True))
-        files = [self.file(layer, number) for layer in self.layers]
-        return Shard(files, [medians[layer] for layer in self.layers], self.manifest.bos_id)
+        for number in range(self.manifest.shards):
+            files = [self.file(layer, number) for layer in self.layers]
+            yield Shard(files, [medians[layer] for layer in self.layers], self.manifest.bos_id)
 
     @cached_property
     def shards(self) -> list[Shard]:
-        return [self.shard(number) for number in range(self.manifest.shards)]
+        return list(self.each_shard())
 
     def lengths(self) -> list[int]:
         """The positions in each sequence."""
-        shards = map(self.shard, range(self.manifest.shards))
-        return [length for shard in shards for length in shard.index.offsets.diff().tolist()]
+        return [n for shard in self.each_shard() for n in shard.index.offsets.diff().tolist()]
 
     def rows(self, held_out: bool | None = None) -> Iterator[Row]:
         """The sequences of one split, or of both, in order. One shard is mapped at a time."""
-        for number in range(self.manifest.shards):
-            shard = self.shard(number)
+        for shard in self.each_shard():
             index, outliers, is_bos = shard.index, shard.outliers(), shard.is_bos()
             for i, (a, b) in enumerate(pairwise(index.offsets.tolist())):
                 if held_out is None or held_out == bool(index.held_out[i]):

@@ -128,8 +128,7 @@ def as_cache(
 
 def save(cache: Cache, folder: Path, about: Mapping[str, Any]) -> Manifest:
     """Write the open layers of any cache to a folder, with `about` in its manifest."""
-    for number in range(cache.manifest.shards):
-        shard = cache.shard(number)
+    for number, shard in enumerate(cache.each_shard()):
         layers = dict(zip(cache.layers, shard.activations, strict=True))
         write_shard(folder, number, shard.index, layers, str(shard.dtype).removeprefix("torch."))
     return write_manifest(folder, cache.layers, cache.manifest.shards, cache.manifest.bos_id, about)
@@ -138,8 +137,7 @@ def save(cache: Cache, folder: Path, about: Mapping[str, Any]) -> Manifest:
 def digest(cache: Cache) -> str:
     """A hash of the open layers' activations, tokens and split, however they are sharded."""
     hashes = [hashlib.sha256() for _ in range(3 + len(cache.layers))]
-    for number in range(cache.manifest.shards):
-        shard = cache.shard(number)
+    for shard in cache.each_shard():
         index = shard.index
         columns = [index.offsets.diff(), index.held_out, index.token_ids, *shard.activations]
         for running, column in zip(hashes, columns, strict=True):

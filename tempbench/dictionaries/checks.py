@@ -218,13 +218,9 @@ class _Description:
 
     def _function(self, function: FunctionType) -> list[Any]:
         names = sorted(set(_names(function.__code__)))
-        closure = {
-            name: cell.cell_contents
-            for name, cell in zip(
-                function.__code__.co_freevars, function.__closure__ or (), strict=True
-            )
-            if cell != CellType()  # an empty cell has no contents to read
-        }
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        # An empty cell has no contents to read.
+        closure = {name: cell.cell_contents for name, cell in cells if cell != CellType()}
         used = {name: function.__globals__[name] for name in names if name in function.__globals__}
         defaults = (function.__defaults__, function.__kwdefaults__)
         return [self.of((function.__code__, defaults)), self._used(used | closure, names)]

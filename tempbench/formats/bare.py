@@ -109,13 +109,13 @@ def _tensors(path: Path, hints: Hints) -> dict[str, Tensor]:
     return {role: taken[name] for role, name in names.items()}
 
 
-def _readings(matrix: Tensor, hints: Hints, role: str) -> dict[int, _Sizes]:
+def _possible_sizes(matrix: Tensor, hints: Hints, role: str) -> dict[int, _Sizes]:
     """For each axis of a matrix that may run over the latents, the sizes that would follow."""
     require(
         matrix.ndim in (2, 3) and matrix.numel(),
         f"The {role} has shape {tuple(matrix.shape)}, where two or three axes are expected.",
     )
-    readings = {}
+    possible = {}
     for axis in range(matrix.ndim):
         d_sae, *rest = matrix.movedim(axis, 0).shape
         slots = (hints.window or 1) * hints.n_layers
@@ -123,8 +123,8 @@ def _readings(matrix: Tensor, hints: Hints, role: str) -> dict[int, _Sizes]:
             slots = rest[0]
         fits = rest[0] == slots if len(rest) == 2 else rest[0] % slots == 0
         if fits and getattr(hints, f"{role}_latent_axis") in (None, axis, axis - matrix.ndim):
-            readings[axis] = _Sizes(d_sae, slots, matrix.numel() // (d_sae * slots))
-    return readings
+            possible[axis] = _Sizes(d_sae, slots, matrix.numel() // (d_sae * slots))
+    return possible
 
 
 def _vectors_fit(tensors: dict[str, Tensor], sizes: _Sizes) -> bool:
@@ -138,8 +138,10 @@ def _vectors_fit(tensors: dict[str, Tensor], sizes: _Sizes) -> bool:
 
 
 def _sizes(tensors: dict[str, Tensor], hints: Hints, widths: Collection[int]) -> _Sizes:
-    """The one reading that suits all the tensors and, if there is any cache, its width."""
-    encoder, decoder = (_readings(tensors[role], hints, role) for role in ("encoder", "decoder"))
+    """Return the only sizes that suit all the tensors and one of the caches' `widths`, if any."""
+    encoder, decoder = (
+        _possible_sizes(tensors[role], hints, role) for role in ("encoder", "decoder")
+    )
     found = {s for s in encoder.values() if s in decoder.values() and _vectors_fit(tensors, s)}
     shapes = ", ".join(f"{role} {tuple(tensor.shape)}" for role, tensor in tensors.items())
     require(
@@ -165,7 +167,7 @@ def _sizes(tensors: dict[str, Tensor], hints: Hints, widths: Collection[int]) ->
 
 def _rows(matrix: Tensor, hints: Hints, role: str, sizes: _Sizes) -> Tensor:
     """A matrix as (d_sae, slots · d_in)."""
-    axes = [axis for axis, found in _readings(matrix, hints, role).items() if found == sizes]
+    axes = [axis for axis, found in _possible_sizes(matrix, hints, role).items() if found == sizes]
     require(
         len(axes) == 1,
         f"The {role} has shape {tuple(matrix.shape)}, so it could be either way round. Say which "

@@ -93,9 +93,9 @@ class Fields:
     def part(self, name: str) -> "Fields":
         return Fields(self.path, self.get(name, dict, {}))
 
-    def expect(self, name: str, value: Any, reason: str, default: Any = None) -> None:
-        """Refuse any other value of a setting. An absent one is `default`, else `value`."""
-        found = self.get(name, type(value), value if default is None else default)
+    def expect(self, name: str, value: Any, reason: str) -> None:
+        """Refuse a setting that is present with any other value."""
+        found = self.get(name, type(value), value)
         require(found == value, f"{self.path} has {name} {json.dumps(found)}. {reason}")
 
 

@@ -6,10 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tempbench.dictionaries import Dictionary
+from tempbench.dictionaries import Dictionary, DictionaryConfig
+from tempbench.errors import require
 
 Mode = Literal["V0", "V1", "V2", "V4"]
 """V0 the mean slab, V1 the slabs in turn, V2 the slabs as a trailing window, V4 the pre-image."""
+
+
+def check_feature(config: DictionaryConfig, feature: int, name: str = "The dictionary") -> None:
+    count = config.n_latents
+    require(feature in range(count), f"{name} has features 0 to {count - 1}, not {feature}.")
 
 
 def slab_count(window: int, mode: Mode) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tempbench.devices import default_device, make_room
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
-from tempbench.lm.directions import feature_slabs
+from tempbench.lm.directions import check_feature, feature_slabs
 from tempbench.lm.positions import tracking_positions
 from tempbench.lm.source import Source, full_name, locate
 from tempbench.lm.tokens import pieces, tokenize
@@ -275,10 +275,7 @@ class LanguageModel:
         self._check_fits(dictionary)
         c = dictionary.config
         require(mode in ("V0", "V1", "V4"), f"mode must be V0, V1 or V4, not {mode}.")
-        require(
-            feature in range(c.n_latents),
-            f"The dictionary has features 0 to {c.n_latents - 1}, so there is no {feature}.",
-        )
+        check_feature(c, feature)
         require(math.isfinite(magnitude), f"magnitude must be a finite number, not {magnitude}.")
         slabs = feature_slabs(dictionary, int(feature), mode)
         require(slabs.any(), f"Feature {feature} has no direction in mode {mode}. Try another.")

@@ -11,7 +11,7 @@ from tempbench.errors import InputError, require, require_positive
 from tempbench.evals.backtracking import Traces
 from tempbench.evals.description import Column, Description, Metric
 from tempbench.evals.suite import Score
-from tempbench.lm.directions import Mode
+from tempbench.lm.directions import Mode, check_feature
 from tempbench.lm.generation import Sampling
 from tempbench.lm.model import LanguageModel
 from tempbench.metrics import steering as metrics
@@ -20,14 +20,7 @@ from tempbench.metrics.steering import Floats
 from tempbench.steering import mining
 from tempbench.steering.answers import is_correct
 from tempbench.steering.cohort import Baseline, Problem, cut25
-from tempbench.steering.generation import (
-    RANDOM,
-    Generate,
-    Generation,
-    Write,
-    check_feature,
-    generator,
-)
+from tempbench.steering.generation import RANDOM, Generate, Generation, Write, generator
 from tempbench.steering.study import (
     Grader,
     SteeringResult,

@@ -76,11 +76,6 @@ def _seed(*parts: object) -> int:
     return int(hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16], 16)
 
 
-def check_feature(config: DictionaryConfig, feature: int, name: str = "The dictionary") -> None:
-    last = config.n_latents - 1
-    require(0 <= feature <= last, f"{name} has features 0 to {last}, not {feature}.")
-
-
 def own_features(rows: Sequence[Row]) -> set[int]:
     """The dictionary's features that the rows write, leaving out random directions."""
     return {row.feature for row in rows if row.feature is not None and not row.control}

@@ -27,9 +27,9 @@ function profile(f) {
 }
 
 function open(f) {
-  const facts = [`fires in ${percent(f.rate)} of windows`, `span ${fixed(f.span, 2)}`];
-  if (f.survival !== null) facts.push(`survival ${fixed(f.survival, 2)}`);
-  if (f.gap !== null) facts.push(`preference gap ${f.gap.toPrecision(3)}, length r ${fixed(f.r, 2)}`);
+  const details = [`fires in ${percent(f.rate)} of windows`, `span ${fixed(f.span, 2)}`];
+  if (f.survival !== null) details.push(`survival ${fixed(f.survival, 2)}`);
+  if (f.gap !== null) details.push(`preference gap ${f.gap.toPrecision(3)}, length r ${fixed(f.r, 2)}`);
   const words = f.explanation
     ? [make("p", "", f.explanation), make("p", "note", `By ${f.judge}. Safety tag: ${f.safety ?? "not given"}.`)]
     : [make("p", "note", "No explanation yet. ", make("code", "", "tempbench judge explain"), " writes one, given three windows.")];
@@ -38,7 +38,7 @@ function open(f) {
     make("li", "", make("b", "", f.activations[i].toPrecision(3)), excerpt(f, i, CONTEXT)),
   );
   $("detail").replaceChildren(
-    make("h2", "", `Feature ${f.feature}`), ...words, make("p", "note", facts.join(" · ")), ...profile(f),
+    make("h2", "", `Feature ${f.feature}`), ...words, make("p", "note", details.join(" · ")), ...profile(f),
     make("h3", "", windows.length ? "Top windows" : "It never fired"), make("ol", "", ...windows),
   );
   for (const row of $("rows").children) row.classList.toggle("open", row.feature === f);
