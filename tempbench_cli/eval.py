@@ -12,7 +12,9 @@ def eval(
     ctx: Context,
     suite: Annotated[
         str,
-        Argument(help="Such as core, probing or denoising. An unknown name lists them all."),
+        Argument(
+            help="Such as core, tokens, probing or denoising. An unknown name lists them all."
+        ),
     ],
     runs: Annotated[
         list[str] | None, Argument(help="By default every finished run that suits the suite.")
@@ -20,6 +22,10 @@ def eval(
     data: options.Data = None,
     text_column: options.TextColumn = None,
     label_column: Annotated[str | None, Option(metavar="C", help="The column of labels.")] = None,
+    span_column: Annotated[
+        str | None,
+        Option(metavar="C", help="The column of spans. --label-column then names a span's field."),
+    ] = None,
     group_column: Annotated[
         str | None, Option(metavar="C", help="Rows that share it stay on one side of a split.")
     ] = None,

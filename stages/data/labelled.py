@@ -78,11 +78,11 @@ class Labelled:
             if len(heap) > room[e.side] // (2 if self.balance else 1):
                 heapq.heappop(heap)
                 left_out[f"rows beyond per_class={self.per_class}"] += 1
-        _warn_of_similar_labels(self.name, {label for label, *_ in heaps})
+        warn_of_similar_labels(self.name, {label for label, *_ in heaps})
         return [e for _, e in sorted(item for heap in heaps.values() for item in heap)]
 
 
-def _warn_of_similar_labels(source: str, labels: set[str]) -> None:
+def warn_of_similar_labels(source: str, labels: set[str]) -> None:
     """Warn of labels that differ only in spelling, as `Happy` and `happy` do. Both are kept."""
     spellings = defaultdict(list)
     for label in sorted(labels):
@@ -91,7 +91,7 @@ def _warn_of_similar_labels(source: str, labels: set[str]) -> None:
         log.warning("Warning: in %s, %s are separate classes.", source, " and ".join(twins))
 
 
-def _name(record: Record, column: str) -> str:
+def name_in(record: Record, column: str) -> str:
     """Read a label or group. 1.0 becomes 1, as a column with gaps is often saved as floats."""
     value = record.values[column]
     if isinstance(value, float) and value.is_integer():
@@ -102,8 +102,8 @@ def _name(record: Record, column: str) -> str:
 def _labels(spec: Labelled, part: str, data: Data) -> Iterator[Example]:
     columns = [c for c in (spec.text, spec.label, spec.group, spec.balance) if c]
     for record in data.records(columns):
-        text, label = record.text(spec.text), _name(record, spec.label)
-        group, stratum = (_name(record, c) if c else "" for c in (spec.group, spec.balance))
+        text, label = record.text(spec.text), name_in(record, spec.label)
+        group, stratum = (name_in(record, c) if c else "" for c in (spec.group, spec.balance))
         require(
             group or not (spec.group and label and text.strip()),
             f"{record.where} has no {spec.group}. Fill it in, or leave --group-column out.",
@@ -137,7 +137,7 @@ def _translation(spec: Labelled, part: str, data: Data) -> Iterator[Example]:
 def _winogrande(spec: Labelled, part: str, data: Data) -> Iterator[Example]:
     """The sentence with each option in its blank. Twin sentences share their options."""
     for record in data.records(["sentence", "option1", "option2", "answer"]):
-        sentence, answer = record.text("sentence"), _name(record, "answer")
+        sentence, answer = record.text("sentence"), name_in(record, "answer")
         require(
             sentence.count("_") == 1 and answer in ("1", "2", ""),
             f"{record.where} needs one _ in its sentence, and 1 or 2 as its answer.",
@@ -156,7 +156,7 @@ def _wsc(spec: Labelled, part: str, data: Data) -> Iterator[Example]:
         target = record.values["target"] if nested else record.values
         require(isinstance(target, dict), f"{record.where}: target must hold {', '.join(fields)}.")
         noun, pronoun, index = map(pick(target, fields, record.where).text, fields)
-        words, label = record.text("text").split(), _name(record, "label").lower()
+        words, label = record.text("text").split(), name_in(record, "label").lower()
         require(
             index.isdecimal() and int(index) < len(words),
             f"{record.where}: span2_index is {index}, but the text has {len(words)} words.",

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from stages.data.files import READERS
 from stages.data.table import Record, pick
@@ -26,6 +27,10 @@ class Data(ABC):
     @abstractmethod
     def records(self, columns: Sequence[str]) -> Iterator[Record]:
         """Stream the rows, with just these columns."""
+
+    def class_names(self, column: str) -> Sequence[str]:
+        """The names of the numbers in a column, if the source records them."""
+        return ()
 
     def fingerprint(self, used: Iterable[object]) -> str:
         """Identifies the contents. `used` is what the caller takes from the rows, lazily.
@@ -91,16 +96,27 @@ class Hub(Data):
         """The revision stands for the contents, so nothing has to be streamed."""
         return make_key(self._options, self._columns, self._revision)
 
-    def records(self, columns: Sequence[str]) -> Iterator[Record]:
+    def _rows(self) -> Any:
         from datasets import load_dataset
 
-        theirs, revision = [self._columns.get(c, c) for c in columns], self._revision
+        revision = self._revision
         options = self._options | {"revision": revision}
         if "parquet" in options:  # naming the files passes over the repository's loading script
             files = f"hf://datasets/{options['path']}@{revision}/{options['parquet']}"
             options = {"path": "parquet", "data_files": files, "split": "train"}
         try:
-            rows = load_dataset(**options, streaming=True)
+            return load_dataset(**options, streaming=True)
+        except Exception as error:
+            raise self._unavailable(error) from error
+
+    def class_names(self, column: str) -> Sequence[str]:
+        features = self._rows().features or {}
+        feature = features.get(self._columns.get(column, column))
+        return list(getattr(getattr(feature, "feature", feature), "names", ()))
+
+    def records(self, columns: Sequence[str]) -> Iterator[Record]:
+        theirs, rows = [self._columns.get(c, c) for c in columns], self._rows()
+        try:
             for number, row in enumerate(rows, 1):
                 where, values = pick(row, theirs, f"{self.label}, row {number}")
                 yield Record(where, {c: values[t] for c, t in zip(columns, theirs, strict=True)})

@@ -6,6 +6,14 @@ from typing import Any, NamedTuple
 from tempbench.errors import InputError
 
 
+class MissingColumn(InputError):
+    """The source has no column of a wanted name."""
+
+
+class Omittable(str):
+    """The name of a column that a JSON row may leave out, which then reads as an empty cell."""
+
+
 class Record(NamedTuple):
     where: str
     """The file and line, for messages."""
@@ -39,7 +47,7 @@ def match(wanted: Sequence[str], present: Iterable[str], where: str) -> dict[str
             raise InputError(f"{where} has {len(matches)} columns named {column}. Rename one.")
         if not matches:
             listed = ", ".join(name[:40] for name in names[:20]) or "none"
-            raise InputError(
+            raise MissingColumn(
                 f"{where} has no column {column}; its columns are: {listed}. Rename one, or "
                 "choose one with an option such as --text-column."
             )
@@ -48,6 +56,8 @@ def match(wanted: Sequence[str], present: Iterable[str], where: str) -> dict[str
 
 
 def pick(row: Mapping[str, Any], wanted: Sequence[str], where: str) -> Record:
+    omitted = [c for c in wanted if isinstance(c, Omittable) and plain(c) not in map(plain, row)]
+    row = {**row, **dict.fromkeys(omitted)}
     spelled = match(wanted, row, where)
     values = {column: row[name] for column, name in spelled.items()}
     # pandas writes an empty cell as NaN, which alone differs from itself.

@@ -12,7 +12,7 @@ from stages.data.stored import Stored
 from stages.eval.inputs import D, Provenance, Texts, TextsConfig
 from stages.inputs.evaluation_cache import Capture, EvaluationCache, Passage
 from stages.inputs.runs import Run
-from stages.inputs.traces import HISTORY, as_traces, read_traces
+from stages.inputs.traces import HISTORY, OFFSET, as_traces, read_traces
 from store import Store
 from store.metadata import ModelMetadata
 from tempbench.errors import InputError, require
@@ -41,10 +41,15 @@ class SentencesConfig(JudgedConfig):
     label_column: str = "is_backtracking"
     """A field of each object in the column `sentences`."""
     history: int = HISTORY
-    """Real positions that a sentence needs up to offset −8, so no window may be longer."""
+    """Real positions that a sentence needs up to the offset, so no window may be longer."""
+    offset: int = OFFSET
+    """A window ends this many tokens before the sentence's first; with 0, on that token."""
 
     def __post_init__(self) -> None:
         require(self.history >= SPAN, f"history must be {SPAN} or more, not {self.history}.")
+        require(
+            self.offset >= 0, f"offset counts tokens before the sentence, so write {-self.offset}."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,9 +88,8 @@ class Sentences(_Judged[SentencesConfig, Traces]):
         return super().skip_reason(run)
 
     def load(self, capture: Capture) -> tuple[Traces, Provenance]:
-        cache = read_traces(
-            self.store, capture, self.rows, self.config.history, self.config.columns
-        )
+        c = self.config
+        cache = read_traces(self.store, capture, self.rows, c.history, c.columns, c.offset)
         traces = as_traces(cache)
         _ = traces.folds  # checks the labels
         return traces, self._provenance(cache)

@@ -6,6 +6,7 @@ from stages.eval.inputs import Inputs, TrainingCache
 from stages.eval.judged import Rollouts, Sentences
 from stages.eval.labelled import Labels
 from stages.eval.pairs import PreferencePairs
+from stages.eval.token_labels import TokenLabels
 from tempbench.evals import (
     backtracking,
     core,
@@ -15,6 +16,7 @@ from tempbench.evals import (
     misalignment,
     preference,
     probing,
+    tokens,
 )
 from tempbench.evals.suite import Suite
 
@@ -23,6 +25,7 @@ SUITES: dict[str, tuple[Suite[Any, Any], type[Inputs[Any, Any]]]] = {
     "denoising": (denoising.SUITE, TrainingCache),
     "coupling": (coupling.SUITE, TrainingCache),
     "probing": (probing.SUITE, Labels),
+    "tokens": (tokens.SUITE, TokenLabels),
     "preference": (preference.SUITE, PreferencePairs),
     "backtracking": (backtracking.SUITE, Sentences),
     "misalignment": (misalignment.SUITE, Rollouts),

@@ -14,8 +14,8 @@ from tempbench.evals.backtracking import Traces
 from tempbench.lm.tokens import Tokens, tokenize
 
 VERSION = 1
-GAP = 8
-"""A window ends this many tokens before its sentence starts."""
+OFFSET = 8
+"""By default, a window ends this many tokens before its sentence's first, as in the paper."""
 HISTORY = 10
 """Positions kept before each sentence, by default: enough for TXC-pro."""
 
@@ -54,11 +54,12 @@ def read_traces(
     data: Data,
     history: int = HISTORY,
     columns: Sequence[str] = ("trace", "is_backtracking", "question_id"),
+    offset: int = OFFSET,
 ) -> EvaluationCache:
     """The traces alone, without their prompts. `columns` names the text, label and group.
 
-    A sentence is kept only if it has `history` real positions up to offset −8, so that all
-    dictionaries see the same sentences.
+    A window ends `offset` tokens before its sentence's first. The sentence is kept only if it has
+    `history` real positions up to there, so that all dictionaries see the same sentences.
     """
     text, label, group = columns
     lm = capture.lm
@@ -75,12 +76,12 @@ def read_traces(
             token_ends = [end for _, end in spans]
             notes: dict[str, Any] = {"group": question, "ends": [], "labels": []}
             for start, value in sentences:
-                end = bisect_right(token_ends, start) - GAP
+                end = bisect_right(token_ends, start) - offset
                 if value is None:
                     left_out["sentences without a label"] += 1
                 elif end < history:
-                    left_out[f"sentences with under {history + GAP} tokens before them"] += 1
-                elif end >= (lm.max_positions or len(ids)):
+                    left_out[f"sentences with under {history + offset} tokens before them"] += 1
+                elif end >= min(len(ids), lm.max_positions or len(ids)):
                     left_out["sentences past the model's last position"] += 1
                 else:
                     notes["ends"].append(end)
@@ -91,6 +92,8 @@ def read_traces(
                 yield Passage(trace, Tokens(ids[:length], spans[:length]), notes)
 
     contents = ["traces", VERSION, history, list(columns), data.fingerprint(traces())]
+    if offset != OFFSET:  # the default stays out of the key, as a config's defaults do
+        contents.append(offset)
     return EvaluationCache(store, capture, data.label, contents, passages)
 
 

@@ -26,12 +26,12 @@ DESCRIPTION = Description(
     columns=[Column("pr_auc", 8), Column("pr_auc", 1), Column("pr_auc", 32), Column("roc_auc", 8)],
     controls={
         "prior": "A constant guess, whose pr_auc is the share of backtracking sentences.",
-        "raw": "The same probe on the activation 8 tokens before the sentence.",
-        "pooled": "A per-token code's peak over offsets −13 to −8.",
+        "raw": "The same probe on the activation `offset` tokens before the sentence.",
+        "pooled": "A per-token code's peak over the six tokens that end at the offset.",
         "shuffled": "The code of each window with its positions reordered, probed afresh.",
     },
-    note="`pooled` takes a per-token code's peak over offsets −13 to −8. `shuffled` reorders "
-    "each window.",
+    note="Windows end 8 tokens before the sentence, unless `offset` is set. `pooled` takes a "
+    "per-token code's peak over the six tokens that end there. `shuffled` reorders each window.",
     recipe="paper-backtracking",
     overview_task="Detecting backtracking",
     order=60,
