@@ -81,19 +81,20 @@ class Bench:
         return Context(self._store, dry_run, self._objects)
 
     def _perform(self, step: Step, dry_run: bool = False) -> Made:
-        """Run one step, and add the leaderboards of any scores that it made."""
+        """Run one step, and add the leaderboards and verdicts of any scores that it made."""
         context = self._context(dry_run)
         made = Made(**vars(run_steps(context, [step])), context=context)
-        made.tables += self._leaderboards(made)
+        self._add_scores(made)
         return made
 
-    def _leaderboards(self, made: Made) -> list[Table]:
+    def _add_scores(self, made: Made, tables: bool = True) -> None:
         about = (work.metadata for work in made.done)
-        if not (protocols := {m.protocol for m in about if isinstance(m, EvaluationMetadata)}):
-            return []
-        from stages.report.leaderboards import leaderboards
+        if protocols := {m.protocol for m in about if isinstance(m, EvaluationMetadata)}:
+            from stages.report.leaderboards import leaderboards
+            from stages.report.verdicts import conclusions
 
-        return leaderboards(self._store, protocols)
+            made.tables += leaderboards(self._store, protocols) if tables else []
+            made.verdicts = conclusions(self._store, protocols)
 
     def _finish(self, made: Made, next_command: str) -> Made:
         made.next_command = next_command
@@ -257,8 +258,9 @@ class Bench:
         judges, context = self._judges(settings), self._context(dry_run)
         reports = run_recipe(context, str(recipe), settings | (parameters or {}), judges)
         made = Made(**vars(context.results), context=context)
-        if reports:
-            made.tables += self._leaderboards(made) or self.report()
+        self._add_scores(made, tables=reports)
+        if reports and not any(isinstance(w.metadata, EvaluationMetadata) for w in made.done):
+            made.tables += self.report()
         return self._finish(made, "tempbench report --sql")
 
     def import_(

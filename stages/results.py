@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from inspect import isfunction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -33,6 +33,8 @@ class Made(Results):
     """
 
     context: Context
+    verdicts: list[str] = field(default_factory=list)
+    """A sentence for each dictionary that reads several tokens: does its window help?"""
     next_command: str = ""
 
     def __len__(self) -> int:
@@ -45,7 +47,7 @@ class Made(Results):
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(str, self.all_tables()))
+        return "\n\n".join(map(str, [*self.all_tables(), *self.verdicts]))
 
     def all_tables(self) -> list[Table]:
         """What the command line prints: the jobs of a dry run, the folders made, and the scores."""

@@ -76,6 +76,8 @@ def conclude(call: Callable[[], Made]) -> None:
     except SomeFailedError as error:
         made = error.made
     show(made.all_tables())
+    for sentence in made.verdicts if leads() else ():
+        print(_harmless(sentence), end="\n\n", flush=True)
     for name, reason in made.failed:
         say(f"Failed {name}: {reason}")
     if made.waiting:

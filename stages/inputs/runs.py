@@ -174,6 +174,18 @@ def chosen_runs(context: Context, names: Sequence[str]) -> list[Run]:
         works = [_named(context, name) for name in names]
     else:
         works = _all(context) if context.runs is None else context.runs
+    return _with_caches(context, works)
+
+
+def every_run(context: Context) -> list[Run]:
+    """All that are finished, removed or planned."""
+    store = context.store
+    made = map(store.observed, store.work(RunMetadata, "status = 'done'"))
+    planned = (work for work in context.planned.values() if isinstance(work.metadata, RunMetadata))
+    return _with_caches(context, [*made, *planned])
+
+
+def _with_caches(context: Context, works: Sequence[Work[RunMetadata]]) -> list[Run]:
     caches = context.planned | {cache.key: cache for cache in context.store.work(CacheMetadata)}
     return [
         Run(context.store, work, caches[work.metadata.cache], context.objects.get(key))

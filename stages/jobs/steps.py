@@ -60,6 +60,9 @@ class Step:
     def plan(self, context: Context) -> list[Job[Any]]:
         raise NotImplementedError
 
+    def finish(self, context: Context) -> None:
+        """Draw conclusions from the step's jobs, once the whole graph has run."""
+
     def run(self, context: Context) -> None:
         raise NotImplementedError
 
@@ -128,6 +131,8 @@ def _run_graph(context: Context, steps: Sequence[Step]) -> None:
             results = run_jobs(store, own, in_recipe, lost=lost - keys)
             context.results.extend(results)
             lost = (lost | keys) - {made.key for made in results.done}
+    for step in steps:
+        step.finish(context)
     context.planned, context.planned_names = {}, {}
     context.caches = _finished(store, context.caches)
     context.runs = _finished(store, context.runs)

@@ -1,6 +1,6 @@
 """The leaderboards: one table for each set of scores that can be compared."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -9,12 +9,14 @@ from stages import descriptions
 from stages.descriptions import UNDESCRIBED
 from stages.report.comparisons import DRAWS_SQL, comparison
 from stages.report.variants import Row, Variants, as_words, shared_options, variant_names
+from stages.report.verdicts import VERDICTS_SQL, verdict_table
 from stages.table import Table
 from store import Store
 from tempbench.evals.description import Column, Description, Metric
 
 COMPARABLE = ("suite", "model", "cache", "layer", "data", "settings", "judge", "protocol")
 """Scores can be compared if they agree in all of these columns."""
+_L0 = "SELECT variant, avg(l0) AS l0 FROM runs GROUP BY variant"
 
 
 class Leaderboard(NamedTuple):
@@ -22,7 +24,7 @@ class Leaderboard(NamedTuple):
     rows: list[Row]
     """Its rows of the view `summary`."""
     tables: list[Table]
-    """The ranking, and any comparison with the TopK SAE."""
+    """The ranking, and its verdicts or else any comparison with the TopK SAE."""
 
 
 def column_of(row: Row) -> Column:
@@ -48,11 +50,12 @@ def measured_on(row: Row) -> str:
     return ", ".join(filter(None, [model, row["data"], row["settings"], judge]))
 
 
-def _ranking(description: Description, rows: list[Row]) -> Table:
+def _ranking(description: Description, rows: list[Row], l0: Mapping[str, float | None], headline: Column | None) -> Table:
     present, metrics = dict.fromkeys(map(column_of, rows)), description.metrics
     columns = [column for column in description.columns if column in present]
     columns += [c for c in present if c.metric not in metrics and c.task is None]
-    columns = columns or list(present)
+    columns = sorted(columns or present, key=lambda column: column != headline)
+    with_l0 = "l0" not in metrics
     entries: dict[tuple[str | None, str | None], dict[Column, Row]] = {}
     for row in rows:
         if (column := column_of(row)) in columns:
@@ -74,13 +77,18 @@ def _ranking(description: Description, rows: list[Row]) -> Table:
         label = [control and f"control: {control}", variant and names[variant], smoke]
         seeds = max(row["seeds"] for row in scores.values()) if variant else None
         shown = [text(scores[column], seeds) if column in scores else "" for column in columns]
+        if with_l0:
+            own = l0.get(variant) if variant and not control else None
+            shown.append("" if own is None else f"{own:.3g}")
         lines.append([" ".join(filter(None, label)), seeds, *shown])
     shared = shared_options(row["dictionary"] for row in rows if row["variant"])
     common = " ".join(as_words(shared, without=["method"]))
-    notes = [f"Cache {rows[0]['cache']}{common and '; all with '}{common}.", description.note]
+    cache = rows[0]["cache"] and f"Cache {rows[0]['cache']}{common and '; all with '}{common}."
+    notes = [cache, description.note]
     if any(row["smoke"] for row in rows):
         notes.append("A smoke run has under 1,000 steps. Do not publish it.")
     headings = ["dictionary", "seeds", *(column.heading for column in columns)]
+    headings += ["l0"] if with_l0 else []
     title = f"{description.name}: {measured_on(rows[0])}"
     return Table(headings, lines, title, [note for note in notes if note])
 
@@ -90,14 +98,19 @@ def each_leaderboard(
 ) -> Iterator[Leaderboard]:
     order = ", ".join([*COMPARABLE, "variant", "control", "metric", "budget"])
     scores, draws = variants.select(f"FROM summary ORDER BY {order}"), variants.select(DRAWS_SQL)
+    verdicts = variants.select(VERDICTS_SQL)
+    l0 = {row["variant"]: row["l0"] for row in variants.select(_L0)}
     place = itemgetter("protocol", "cache", "layer")
     wanted = (row for row in scores if protocols is None or row["protocol"] in protocols)
     for (suite, *_), group in groupby(wanted, itemgetter(*COMPARABLE)):
         rows = list(group)
         description = descriptions.matching(described, suite, {row["metric"] for row in rows})
         if description:  # unless another process has just recorded the suite's first scores
-            own = [row for row in draws if place(row) == place(rows[0])]
-            tables = [_ranking(description, rows), comparison(own, variant_names(rows))]
+            decided, drawn = ([r for r in own if place(r) == place(rows[0])] for own in (verdicts, draws))
+            names = variant_names(rows)
+            after = verdict_table(decided, names) if decided else comparison(drawn, names)
+            headline = Column(decided[0]["metric"], decided[0]["budget"]) if decided else None
+            tables = [_ranking(description, rows, l0, headline), after]
             yield Leaderboard(description, rows, [table for table in tables if table])
 
 

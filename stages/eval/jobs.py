@@ -1,0 +1,159 @@
+"""The jobs that score one run on one suite."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from stages import descriptions
+from stages.eval.inputs import Inputs
+from stages.eval.suites import SUITES
+from stages.inputs.evaluations import outcome
+from stages.inputs.runs import Run, at_once
+from stages.jobs.graph import Job
+from stages.jobs.launcher import launched
+from stages.settings import as_text, changed, make_key, make_name
+from store import Outcome, Request, Running
+from store.metadata import EvaluationMetadata
+from tempbench.devices import default_device, describe
+from tempbench.evals.rivals import is_per_token
+from tempbench.evals.suite import Result, Score, Suite
+
+ROWS = 100_000
+"""About as many windows as an evaluation encodes, to rank its cost among training runs."""
+Jobs = list[Job[EvaluationMetadata]]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A suite with its settings and data, applied to a run."""
+
+    name: str
+    inputs: Inputs[Any, Any]
+    given: Any
+    """The suite's settings, as the user gave them."""
+    run: Run
+    family: Sequence[Run]
+    """Every run of the same cache, this one included."""
+
+    @property
+    def suite(self) -> Suite[Any, Any]:
+        return SUITES[self.name][0]
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """The windows being compared. Taking the whole cache's lets separate commands meet."""
+        return tuple(sorted({run.config.window for run in self.family} - {1}))
+
+    @property
+    def config(self) -> Any:
+        if getattr(self.given, "windows", None) == ():
+            return replace(self.given, windows=self.windows)
+        return self.given
+
+    def _job(
+        self,
+        score: Callable[[Any], Result],
+        of_run: bool = True,
+        part: str | None = None,
+        varies: Sequence[object] = (),
+        needs: Sequence[Run] = (),
+    ) -> Job[EvaluationMetadata]:
+        """A job that calls `score` on the data, for the run or else for its cache and layer.
+
+        `part` names one beyond the suite's main scores. It is done again, and supersedes the
+        earlier one, when `varies` changes.
+        """
+        run, c, data = self.run, self.run.config, self.inputs.provenance(self.run)
+        asked, settings = (changed(self.inputs.config) | changed(own) for own in (self.given, self.config))
+        scored: list[object] = [run.work.key] if of_run else [run.cache.key, c.layer]
+        extra = [part] if part else []
+        protocol = make_key(self.name, self.suite.version, settings, data.contents)
+        key = make_key("eval", protocol, [*scored, *extra, *varies])
+        metadata = EvaluationMetadata(
+            suite=self.name,
+            run=run.work.key if of_run else None,
+            control=part,
+            cache=run.cache.key,
+            layer=c.layer,
+            data=data.label,
+            model=data.model,
+            judge=data.judge,
+            settings=as_text(settings),
+            protocol=protocol,
+            question=make_key(self.name, asked, data.origin, [*scored, *extra]),
+        )
+        request = Request(
+            key,
+            make_name(key, self.name, *extra, run.work.default_name if of_run else "controls"),
+            metadata,
+            config=asdict(self.inputs.config) | asdict(self.config),
+            inputs=[str(scored[0]), *(r.work.key for r in needs), *(c.key for c in data.caches)],
+        )
+
+        def action(running: Running) -> Outcome:
+            # With all of them, the report can also name the suites that have not been run.
+            every = [own.description for own, _ in SUITES.values()]
+            descriptions.record(run.store, *descriptions.library(), *every)
+            return outcome(metadata, score(self.inputs.data(run)))
+
+        return Job(
+            request,
+            action,
+            describe(default_device()),
+            prepare=partial(self.inputs.data, run),
+            # A lone process keeps the runs' order, in which it seldom changes models.
+            cost=ROWS * c.n_latents * c.slots * c.d_in if launched() else 0,
+            at_once=1 if run.shape.model else at_once(c),
+        )
+
+    def controls(self) -> Jobs:
+        """The scores that need no dictionary. All runs of a cache and layer share them."""
+        layer, jobs = self.run.config.layer, []
+        if plain := self.suite.controls:
+            jobs.append(self._job(lambda data: plain(data, layer, self.config), of_run=False))
+        if pooled := self.suite.compare_controls:
+            windows = self.windows
+            jobs.append(self._job(lambda d: pooled(d, layer, windows), False, "rivals", windows))
+        return jobs
+
+    def scores(self) -> Jobs:
+        """The run's own scores, and those that compare it with rivals and with other seeds."""
+        suite, run, windows = self.suite, self.run, self.windows
+
+        def evaluate(data: Any) -> Result:
+            untrained = run.untrained() if suite.untrained else None
+            return suite.evaluate(run.dictionary(), data, self.config, untrained)
+
+        jobs = [self._job(evaluate)]
+        if compare := suite.compare:
+            score = partial(_compare, compare, run, windows)
+            varies = windows if is_per_token(run.config) else ()
+            jobs.append(self._job(score, part="rivals", varies=varies))
+        others = [other for other in self.family if _is_other_seed(run, other)]
+        if (across := suite.across_seeds) and others:
+            keys = sorted(other.work.key for other in others)
+            score = partial(_across_seeds, across, run, others)
+            jobs.append(self._job(score, part="seeds", varies=keys, needs=others))
+        return jobs
+
+
+def _compare(compare: Callable[..., Result], run: Run, windows: Sequence[int], data: Any) -> Result:
+    return compare(run.dictionary(), data, windows, run.untrained())
+
+
+def _is_other_seed(run: Run, other: Run) -> bool:
+    same = other.work.metadata.variant == run.work.metadata.variant
+    usable = other.work.status != "removed" and not other.missing_object
+    return same and usable and other.work.key != run.work.key
+
+
+def _across_seeds(
+    measure: Callable[..., dict[str, float]], run: Run, others: Sequence[Run], data: Any
+) -> Result:
+    trained = measure(run.dictionary(), (other.dictionary() for other in others), data)
+    scores = [Score(*pair) for pair in trained.items()]
+    if (start := run.untrained()) is not None:
+        starts = (own for other in others if (own := other.untrained()) is not None)
+        scores += [Score(*pair, control="untrained") for pair in measure(start, starts, data).items()]
+    return Result(scores)

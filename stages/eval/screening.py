@@ -1,0 +1,53 @@
+"""Scoring a suite's controls before any dictionary is trained."""
+
+from dataclasses import dataclass
+
+from stages.inputs.models import model_identity, model_metadata, named_model
+from stages.inputs.runs import Run, chosen_cache
+from stages.jobs.steps import Context
+from stages.settings import make_key
+from store import Request, Work
+from store.metadata import CacheMetadata, RunMetadata
+from tempbench.dictionaries.crosscoder import CrosscoderConfig
+from tempbench.dictionaries.folder import config_as_json
+from tempbench.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScreenConfig:
+    screen: bool = False
+    """Score the controls alone, even if there are runs."""
+    cache: str | None = None
+    """Whose model and layer to read; by default the one last asked for."""
+    layer: int | None = None
+
+
+def _without_cache(model: str, layer: int | None) -> Work[CacheMetadata]:
+    """Stands for a cache that was never made, so that a model's layer can be read at once."""
+    require(layer is not None, "Say which layer of the model to read, with --layer.")
+    lm, layers = named_model(model), [layer or 0]
+    lm.check(layers, 1)
+    key = make_key("no cache", model_identity(lm), layers)
+    about = CacheMetadata(data="", layers=layers, d=lm.d, positions=0)
+    return Request(key, key, about.with_model(model_metadata(lm))).planned()
+
+
+def stand_in(context: Context, config: ScreenConfig, model: str | None) -> Run:
+    """A run that is never trained. It says which model and layer the controls read."""
+    if model and config.cache is None:
+        cache = _without_cache(model, config.layer)
+    elif context.caches and config.cache is None:
+        cache = context.caches[-1]
+    else:
+        require(
+            context.store.work(CacheMetadata),
+            "There is no run or cache to take a model from. Give --model, --layer and --data.",
+        )
+        cache = chosen_cache(context.store, config.cache)
+    layers = cache.metadata.layers
+    layer = layers[len(layers) // 2] if config.layer is None else config.layer
+    require(layer in layers, f"The cache {cache.name} holds the layers {layers}, not {layer}.")
+    shape = CrosscoderConfig(d_in=cache.metadata.d, d_sae=1, k_pos=1, layer=layer)
+    about = RunMetadata(arch="", cache=cache.key, variant="")
+    work = Request("", "the raw activations", about, config=config_as_json(shape)).planned()
+    return Run(context.store, work, cache)

@@ -1,0 +1,148 @@
+"""Keeping the view `verdicts` up to date with the store's evaluations. It needs no tensors."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count, groupby, islice
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from store import Store
+from store.database import insert
+from tempbench.metrics.verdict import ENOUGH_SEEDS, MARGIN, Comparison, Verdict, decide, reads_several_tokens
+
+Row = dict[str, Any]
+
+_STALE = "FROM verdict_sources ANTI JOIN verdict_rows USING (protocol, sources)"
+_SCORES = """
+SELECT h.*, c.draws, v.label, v.options, v.external, r.d_sae
+FROM headline_scores h
+JOIN comparisons c
+    ON c.key = eval_id AND c.task IS NOT DISTINCT FROM h.task
+    AND c.control IS NOT DISTINCT FROM h.control
+JOIN variants v USING (variant)
+JOIN runs r USING (run)
+WHERE protocol = ? AND h.value IS NOT NULL
+ORDER BY h.cache, h.layer, r.d_sae, h.task, variant, h.seed
+"""
+_PER_TOKEN = """
+SELECT run FROM runs
+WHERE cache = ? AND layer = ? AND d_sae = ? AND status = 'done' AND window_size = 1
+    AND arch NOT IN ('tfa', 'tfa-pos') AND NOT list_contains(?, run)
+"""
+SHARED = ("k_pos", "d_sae", "steps", "batch_size", "lr", "warmup_steps", "lr_decay", "skip_outliers")
+"""The options that a rival should be trained with too."""
+
+
+@dataclass
+class _Scored:
+    """One variant's rows of `_SCORES` for one task."""
+
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def options(self) -> dict[str, str]:
+        return dict(self.rows[0]["options"] or {})
+
+    @property
+    def seeds(self) -> set[int]:
+        return {row["seed"] for row in self.rows}
+
+    def by_control(self) -> dict[str | None, list[Comparison]]:
+        found = defaultdict(list)
+        for row in self.rows:
+            values = {name: row[name] for name in Comparison._fields}
+            found[row["control"]].append(Comparison(**values)._replace(draws=np.array(row["draws"], float)))
+        return dict(found)
+
+    def train_command(self, arch: str, names: Iterable[str], seeds: Iterable[int]) -> str:
+        first, options = self.rows[0], self.options
+        words = ["tempbench", "train", arch, "--cache", first["cache"], "--layer", str(first["layer"])]
+        words += ["--seed", ",".join(map(str, sorted(seeds)))]
+        for name in (name for name in names if name in options and name != "layer"):
+            words += ["--set", f"{name}={options[name]}"]
+        return shlex.join(words)
+
+    def more_seeds(self) -> str:
+        """What to run for three seeds, or for twice as many as there are."""
+        first, wanted = self.rows[0], max(ENOUGH_SEEDS - len(self.seeds), len(self.seeds))
+        if first["external"] or "code" in self.options:
+            return f"more seeds of {first['label']}"
+        fresh = islice((seed for seed in count(1) if seed not in self.seeds), wanted)
+        return f"`{self.train_command(first['arch'], self.options, fresh)}`"
+
+
+def _advice(store: Store, verdict: Verdict, own: _Scored, rival: _Scored | None) -> str | None:
+    """What would settle an undecided verdict."""
+    first, gap = own.rows[0], verdict.difference
+    if verdict.needs == "rival":
+        place = first["cache"], first["layer"], first["d_sae"], [row["run"] for row in own.rows]
+        if names := [row["run"] for row in store.select(_PER_TOKEN, *place)]:
+            return f"Score the per-token rival too: repeat this evaluation with {shlex.join(names[:6])}."
+        seeds = own.seeds - {None} or range(1, ENOUGH_SEEDS + 1)
+        return f"Train its rival with `{own.train_command('topk', SHARED, seeds)}`, and evaluate again."
+    if verdict.needs == "training":
+        return (
+            "It beats the rival but not clearly its own untrained start, so the gain may not be "
+            "learned. Train it for longer, or with a smaller --k-win."
+        )
+    if verdict.needs == "seeds" and rival:
+        commands = " and ".join(side.more_seeds() for side in (own, rival))
+        return f"The seeds differ too much. Train {commands}, and evaluate again."
+    if verdict.needs == "rows" and gap:
+        # The interval narrows with the root of the count, until it no longer holds the margin.
+        factor = ((gap.high - gap.low) / 2 / max(abs(gap.mean - MARGIN), 1e-9)) ** 2
+        times = f", about {max(2, round(factor))} times as many" if factor < 100 else ""
+        return f"Score more {first['unit']}{times}; the test split has {first['units']:,}."
+    return None
+
+
+def _against(own: _Scored, rival: _Scored, control: str | None) -> str:
+    """The rival's label, the options in which it differs, and its control with what was chosen."""
+    words = [f"{k}={v}" for k, v in rival.options.items() if own.options.get(k) != v]
+    name = " ".join([rival.rows[0]["label"], *words])
+    choices = {row["choice"] for row in rival.rows if row["control"] == control} - {None}
+    if control is None:
+        return name
+    return f"{name}, {control}" + (f" ({choices.pop()})" if len(choices) == 1 else "")
+
+
+def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
+    """One row for each variant that reads several tokens, among those of one cache, width and task."""
+    scores = {name: scored.by_control() for name, scored in variants.items()}
+    rivals = {name: own for name, own in scores.items() if any(map(reads_several_tokens, own))}
+    for name in (name for name in scores if name not in rivals and None in scores[name]):
+        verdict, own = decide(scores[name], rivals), variants[name]
+        rival = variants[verdict.rival[0]] if verdict.rival else None
+        mean, low, high = verdict.difference or (None, None, None)
+        yield {
+            **{column: own.rows[0][column] for column in ("eval_id", "task", "metric", "budget")},
+            "variant": name,
+            "answer": verdict.answer,
+            "against": _against(own, rival, verdict.rival[1]) if rival and verdict.rival else None,
+            "difference": mean,
+            "low": low,
+            "high": high,
+            "seeds": verdict.seeds,
+            "order_matters": verdict.order_matters,
+            "advice": _advice(store, verdict, own, rival),
+        }
+
+
+def refresh(store: Store) -> None:
+    """Make the verdicts of every protocol whose evaluations have changed."""
+    for stale in store.select(_STALE) if store.exists() else ():
+        rows = []
+        scores = store.select(_SCORES, stale["protocol"])
+        for _, group in groupby(scores, itemgetter("cache", "layer", "d_sae", "task")):
+            variants: dict[str, _Scored] = defaultdict(_Scored)
+            for row in group:
+                variants[row["variant"]].rows.append(row)
+            rows += [stale | row for row in _verdicts(store, variants)]
+        if rows:
+            with store.transaction() as db:
+                db.execute("DELETE FROM verdict_rows WHERE protocol = ?", [stale["protocol"]])
+                insert(db, "verdict_rows", rows)
