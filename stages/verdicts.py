@@ -12,7 +12,14 @@ import numpy as np
 
 from store import Store
 from store.database import insert
-from tempbench.metrics.verdict import ENOUGH_SEEDS, MARGIN, Comparison, Verdict, decide, reads_several_tokens
+from tempbench.metrics.verdict import (
+    ENOUGH_SEEDS,
+    MARGIN,
+    Comparison,
+    Verdict,
+    decide,
+    reads_several_tokens,
+)
 
 Row = dict[str, Any]
 
@@ -33,7 +40,16 @@ SELECT run FROM runs
 WHERE cache = ? AND layer = ? AND d_sae = ? AND status = 'done' AND window_size = 1
     AND arch NOT IN ('tfa', 'tfa-pos') AND NOT list_contains(?, run)
 """
-SHARED = ("k_pos", "d_sae", "steps", "batch_size", "lr", "warmup_steps", "lr_decay", "skip_outliers")
+SHARED = (
+    "k_pos",
+    "d_sae",
+    "steps",
+    "batch_size",
+    "lr",
+    "warmup_steps",
+    "lr_decay",
+    "skip_outliers",
+)
 """The options that a rival should be trained with too."""
 
 
@@ -55,12 +71,22 @@ class _Scored:
         found = defaultdict(list)
         for row in self.rows:
             values = {name: row[name] for name in Comparison._fields}
-            found[row["control"]].append(Comparison(**values)._replace(draws=np.array(row["draws"], float)))
+            found[row["control"]].append(
+                Comparison(**values)._replace(draws=np.array(row["draws"], float))
+            )
         return dict(found)
 
     def train_command(self, arch: str, names: Iterable[str], seeds: Iterable[int]) -> str:
         first, options = self.rows[0], self.options
-        words = ["tempbench", "train", arch, "--cache", first["cache"], "--layer", str(first["layer"])]
+        words = [
+            "tempbench",
+            "train",
+            arch,
+            "--cache",
+            first["cache"],
+            "--layer",
+            str(first["layer"]),
+        ]
         words += ["--seed", ",".join(map(str, sorted(seeds)))]
         for name in (name for name in names if name in options and name != "layer"):
             words += ["--set", f"{name}={options[name]}"]

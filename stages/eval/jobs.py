@@ -65,7 +65,9 @@ class Evaluation:
         earlier one, when `varies` changes.
         """
         run, c, data = self.run, self.run.config, self.inputs.provenance(self.run)
-        asked, settings = (changed(self.inputs.config) | changed(own) for own in (self.given, self.config))
+        asked, settings = (
+            changed(self.inputs.config) | changed(own) for own in (self.given, self.config)
+        )
         scored: list[object] = [run.work.key] if of_run else [run.cache.key, c.layer]
         extra = [part] if part else []
         protocol = make_key(self.name, self.suite.version, settings, data.contents)
@@ -155,5 +157,7 @@ def _across_seeds(
     scores = [Score(*pair) for pair in trained.items()]
     if (start := run.untrained()) is not None:
         starts = (own for other in others if (own := other.untrained()) is not None)
-        scores += [Score(*pair, control="untrained") for pair in measure(start, starts, data).items()]
+        scores += [
+            Score(*pair, control="untrained") for pair in measure(start, starts, data).items()
+        ]
     return Result(scores)

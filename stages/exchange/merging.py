@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stages import verdicts
 from stages.jobs.resources import check_disk, disk_use
 from stages.jobs.steps import Context, Step
 from stages.settings import Settings
@@ -22,6 +23,7 @@ class MergeStep(Step):
             check_disk(context.store.root, needed, "This merge", "Import only its tempbench.duckdb")
 
         merged = merge(context.store, self.source, check_room)
+        verdicts.refresh(context.store)
         rows: list[tuple[str, int, int | None]] = []
         for kind in sorted(merged.work | merged.folders):
             shown = "evaluation cache" if kind == "reading" else kind

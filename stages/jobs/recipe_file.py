@@ -149,6 +149,8 @@ def read_recipe(name: str, given: Settings, within: tuple[Path, ...] = ()) -> li
             require("recipe" in filled, f"{where} needs `recipe: NAME`.")
             found += read_recipe(str(filled.pop("recipe")), filled, (*within, path.resolve()))
         else:
-            found.append(Entry(stage, {k: _sample(v) for k, v in filled.items()}, where))
+            found.append(
+                Entry(stage, {k: _sample(v) for k, v in filled.items() if v != "~"}, where)
+            )
         require(len(found) <= MAX_STEPS, f"{name} has over the limit of {MAX_STEPS:,} steps.")
     return found

@@ -50,7 +50,12 @@ def measured_on(row: Row) -> str:
     return ", ".join(filter(None, [model, row["data"], row["settings"], judge]))
 
 
-def _ranking(description: Description, rows: list[Row], l0: Mapping[str, float | None], headline: Column | None) -> Table:
+def _ranking(
+    description: Description,
+    rows: list[Row],
+    l0: Mapping[str, float | None],
+    headline: Column | None,
+) -> Table:
     present, metrics = dict.fromkeys(map(column_of, rows)), description.metrics
     columns = [column for column in description.columns if column in present]
     columns += [c for c in present if c.metric not in metrics and c.task is None]
@@ -106,7 +111,9 @@ def each_leaderboard(
         rows = list(group)
         description = descriptions.matching(described, suite, {row["metric"] for row in rows})
         if description:  # unless another process has just recorded the suite's first scores
-            decided, drawn = ([r for r in own if place(r) == place(rows[0])] for own in (verdicts, draws))
+            decided, drawn = (
+                [r for r in own if place(r) == place(rows[0])] for own in (verdicts, draws)
+            )
             names = variant_names(rows)
             after = verdict_table(decided, names) if decided else comparison(drawn, names)
             headline = Column(decided[0]["metric"], decided[0]["budget"]) if decided else None

@@ -58,7 +58,16 @@ def verdict_table(rows: Sequence[Row], names: Mapping[str, str]) -> Table:
         ]
         for row in [*means, *tasks[:MOST_TASK_ROWS]]
     ]
-    columns = ["dictionary", "task", "verdict", "difference", "95% interval", "rival", "seeds", "shuffling"]
+    columns = [
+        "dictionary",
+        "task",
+        "verdict",
+        "difference",
+        "95% interval",
+        "rival",
+        "seeds",
+        "shuffling",
+    ]
     notes = [*NOTES] if tasks else [NOTES[0]]
     if len(tasks) > MOST_TASK_ROWS:
         notes.append(f"The view verdicts has {len(tasks) - MOST_TASK_ROWS:,} more rows.")
@@ -72,9 +81,15 @@ def sentence(row: Row, name: str) -> str:
         return f"Undecided on {where}: {name} has no rival. {row['advice']}"
     side = "above" if row["difference"] >= 0 else "below"
     parts = [f"95% interval {_interval(row)}" if row["low"] is not None else "no interval"]
-    parts.append(f"{row['seeds']} seeds" if row["seeds"] >= ENOUGH_SEEDS else f"only {row['seeds']} of the {ENOUGH_SEEDS} seeds advised")
+    parts.append(
+        f"{row['seeds']} seeds"
+        if row["seeds"] >= ENOUGH_SEEDS
+        else f"only {row['seeds']} of the {ENOUGH_SEEDS} seeds advised"
+    )
     if row["order_matters"] is not None:
-        parts.append(f"shuffling {'lowers' if row['order_matters'] else 'does not clearly lower'} it")
+        parts.append(
+            f"shuffling {'lowers' if row['order_matters'] else 'does not clearly lower'} it"
+        )
     if row["smoke"]:
         parts.append("a smoke run")
     return (
@@ -87,16 +102,28 @@ def sentence(row: Row, name: str) -> str:
 def _screen(rows: Sequence[Row]) -> str:
     """Whether a linear probe on raw activations gains from context, for one task."""
     scores = {
-        row["control"]: Comparison(*(row[name] for name in Comparison._fields))._replace(draws=np.array(row["draws"], float))
+        row["control"]: Comparison(*(row[name] for name in Comparison._fields))._replace(
+            draws=np.array(row["draws"], float)
+        )
         for row in rows
     }
     several = [own for control, own in scores.items() if control.startswith("raw_")]
-    best, raw, prior = max(several, key=lambda own: own.validation or 0), scores["raw"], scores["prior"]
+    best, raw, prior = (
+        max(several, key=lambda own: own.validation or 0),
+        scores["raw"],
+        scores["prior"],
+    )
     gain = difference([best], [raw])
     if all(not difference([own], [prior]).low > 0 for own in (best, raw)):
         answer = "no signal"
     else:
-        answer = "context helps" if gain.low > MARGIN else "one token is enough" if gain.high < MARGIN else "undecided"
+        answer = (
+            "context helps"
+            if gain.low > MARGIN
+            else "one token is enough"
+            if gain.high < MARGIN
+            else "undecided"
+        )
     label = ", ".join(filter(None, [rows[0]["task"], rows[0]["settings"]]))
     return (
         f"{label}: {answer}. {_heading(rows[0])} is {raw.value:.3f} from one token and "

@@ -161,6 +161,8 @@ class Suite(Generic[D, C]):
     """For a suite whose `evaluate` gives no `comparisons`: those, and the scores of the further
     controls that they need. It takes the windows that are being compared in place of settings.
     """
+    compare_controls: Callable[[D, int, Sequence[int]], Result] | None = None
+    """The same for controls that need no dictionary, from the data, a layer and those windows."""
     across_seeds: Callable[[Dictionary, Iterable[Dictionary], D], dict[str, float]] | None = None
     """Gives metrics that compare a dictionary with those of its variant's other seeds."""
     needs: Literal["decoder", "reconstruction"] | None = None

@@ -1,0 +1,48 @@
+description: Does a window help on your model? Trains TXCs and their rival, and ends with the verdicts.
+parameters:
+  model:
+  layer:
+  data: fineweb  # the text to train on
+  labels: ~  # a labelled file, scored as well as the computed labels; the next four are its columns
+  text_column: ~
+  label_column: ~
+  span_column: ~
+  group_column: ~
+  windows: [2, 5]
+  seeds: [1, 2, 3]
+  held_out: 0.1
+  sequences: ~  # from here on, the commands' own defaults
+  k_pos: ~
+  d_sae: ~
+  steps: ~
+  batch_size: ~
+  lr: ~
+  warmup_steps: ~
+  out: tempbench-report
+steps:
+  - cache:
+      model: ${model}
+      layer: ${layer}
+      data: ${data}
+      sequences: ${sequences}
+      held_out: ${held_out}
+  - train:
+      arch: [topk, txc-base]
+      window: ${windows}
+      seed: ${seeds}
+      k_pos: ${k_pos}
+      d_sae: ${d_sae}
+      steps: ${steps}
+      batch_size: ${batch_size}
+      lr: ${lr}
+      warmup_steps: ${warmup_steps}
+  - eval: {suite: core, sequences: 50}
+  - eval: {suite: tokens}
+  - eval:
+      suite: tokens
+      data: ${labels}
+      text_column: ${text_column}
+      label_column: ${label_column}
+      span_column: ${span_column}
+      group_column: ${group_column}
+  - report: {out: "${out}"}
