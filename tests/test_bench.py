@@ -168,6 +168,13 @@ def test_an_instance_is_copied_and_trains_as_it_does_without_a_store(bench):
         bench.train(mine, name="topk")
 
 
+def test_a_loaded_run_is_trained_further(bench):
+    bench.cache("denoising", **TOY)
+    first = bench.train("txc-base", window=2, **QUICK).load().requires_grad_()
+    second = bench.train(first, name="further", steps=3, batch_size=8).load()
+    assert 0 < (second.slabs() - first.slabs()).abs().max() < 0.01
+
+
 def test_training_on_a_tensor_finds_planted_directions():
     torch.manual_seed(0)
     directions = torch.linalg.qr(torch.randn(16, 6)).Q.T

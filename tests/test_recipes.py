@@ -49,6 +49,7 @@ def test_a_recipe_runs_its_grid_once(cli, tmp_path):
     first = cli("run", recipe)
     assert "coupling: coupling n_parents=2" in first.out and "Skipped txc-base" in first.err
     assert len(cli.sql("FROM leaderboard WHERE metric = 'gauc' AND run IS NOT NULL")) == 6
+    assert re.findall(r"Starting .*step (\d)", first.err) == list("12345")
     again = cli("run", recipe)
     assert "Training" not in again.err and again.out == first.out
 

@@ -152,6 +152,8 @@ def run_steps(context: Context, steps: Sequence[Step]) -> Results:
             if group[0].has_jobs:
                 _run_graph(context, group)
             else:
+                if group[0].where and not context.dry_run:
+                    log.info("Starting %s.", group[0].where)
                 with naming(group[0].where):
                     group[0].run(context)
         finally:

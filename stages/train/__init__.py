@@ -79,13 +79,13 @@ def _shared_by_seeds(own: Own, config: DictionaryConfig, identity: list[str]) ->
 
 def _unchanged(setup: Setup, name: str, expected: str) -> Dictionary:
     """The user's dictionary before training. A notebook can change what its code names."""
-    make = partial(fresh, setup.config, setup.training.seed, setup.own)
+    start = fresh(setup.config, setup.training.seed, setup.own)
     require(
-        _behaviour(make()) == expected,
+        _behaviour(start) == expected,
         f"The code of {name}, or a value that it uses, has changed since it was trained. Restore "
         "it, or train it again under a new name.",
     )
-    return make()
+    return start
 
 
 class TrainStep(Step):

@@ -17,7 +17,7 @@ class DeadLatents(nn.Module):
         super().__init__()
         self.threshold = threshold
         self.register_buffer("since_fired", torch.zeros(n_latents, dtype=torch.long))
-        self._at_risk = torch.empty(0, dtype=torch.long)
+        self._at_risk = torch.empty(0, dtype=torch.long, device="cpu")  # `load` builds on "meta"
         self._good_for = 0
 
     def at_risk(self, tokens: int) -> Tensor:
