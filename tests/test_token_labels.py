@@ -9,6 +9,7 @@ import datasets
 import numpy as np
 import pytest
 import tiny
+import torch
 import transformers
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
@@ -24,6 +25,7 @@ from store import Store
 from tempbench.errors import InputError
 from tempbench.evals import computed_labels as computed
 from tempbench.lm.tokens import pieces, tokenize
+from tempbench.progress import log
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +96,24 @@ def test_computed_labels_are_causal_and_read_decoded_text(kind, request):
     assert marked[3] in ("s", "ts", "ats")  # however the tokenizer splits "cats"
     for end in range(1, len(ids)):
         assert (computed.computed_labels([ids[:end]], tokenizer)[0] == labels[:end]).all()
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_a_sequence_may_start_and_end_inside_a_character(kind, request):
+    tokenizer = request.getfixturevalue(kind)
+    bos, *ids = tokenize(tokenizer, "猫猫\n“é猫” a (cat").ids
+    parts = [[bos, *ids[a:b]] for a in range(len(ids)) for b in range(a + 1, len(ids) + 1)]
+    labels = computed.computed_labels(parts, tokenizer)
+    assert [len(own) for own in labels] == [len(part) for part in parts]
+
+
+def test_copies_of_a_held_out_document_share_a_group(tmp_path, byte_level):
+    ids = [torch.tensor(own) for own in ([5, 6], [7, 8], [9, 9, 9], [7, 8])]
+    sequences = [torch.ones(len(own), 2) for own in ids]
+    cache = tiny.write_activations(tmp_path, sequences, held_out=(1, 2, 3), token_ids=ids)
+    data = computed.label_held_out(cache, byte_level)
+    assert data.groups == [1, 2, 1]
+    assert bits(data.labels[1][:, computed.TASKS.index("repeated pair")]) == "001"
 
 
 def save(folder, rows, suffix=".jsonl", cell=json.dumps):
@@ -200,6 +220,15 @@ def test_a_bad_row_is_refused_with_its_line_and_cause(tmp_path, row, cause):
         read(save(tmp_path, [good, good | row]))
 
 
+def test_offsets_that_cut_through_words_are_warned_of(tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr(log, "warning", lambda message, *values: said.append(message % values))
+    read(save(tmp_path, [{"text": TEXT, "label": TRIPLES}]))
+    assert not said
+    read(save(tmp_path, [{"text": TEXT, "label": [[0, 6, "PER"], [12, 15, "LOC"]]}]))
+    assert "2 of 2 spans" in said[0] and "line 1: 'Ann Le'" in said[0]
+
+
 def test_a_wrong_column_is_refused(tmp_path):
     path = save(tmp_path, [{"text": "a", "label": i} for i in range(300)])
     with pytest.raises(InputError, match=r"line 201.*over 200 different labels"):
@@ -282,6 +311,12 @@ def test_eval_tokens_scores_computed_labels_and_a_file(cli, models, tmp_path):
     )
     assert raw[0]["value"] < 0.65 and raw[1]["value"] > 0.9  # the words are drawn independently
     assert len([path for path in (cli.store / "readings").iterdir() if path.is_dir()]) == 1
+
+
+def test_synthetic_runs_have_no_computed_labels(cli):
+    cli("cache", "denoising", "--sequences", 20)
+    cli("train", "topk", "--k-pos", 1, "--steps", 1, "--batch-size", 8)
+    assert "synthetic data, which has no text" in cli.refused("eval", "tokens")
 
 
 def test_a_backtracking_window_ends_at_the_offset(cli, models, tmp_path):

@@ -120,7 +120,7 @@ def _labelled_tokens(texts: EvaluationCache) -> LabelledTokens:
     # This checks the labels before the model runs. What it leaves out is not reported again.
     usable = data.split(1, 0).tasks
     if len(usable) == len(tasks):
-        return replace(data)
+        return data
     kept = [tasks.index(task) for task in usable]
     return replace(data, labels=[own[:, kept] for own in labels], tasks=usable)
 
