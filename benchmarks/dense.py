@@ -72,7 +72,7 @@ class Dense:
         return loss
 
     def crosscoder(self, x: Tensor, tokens: int, at: str = "") -> Tensor:
-        pre, z = self.encode(x, self.c.k_pos * x.shape[1], at)
+        pre, z = self.encode(x, self.c.k_win or self.c.k_pos * x.shape[1], at)
         residual = x - self.decode(z, at) - self.w[at + "b_dec"]
         return squared_error(residual) + self.aux(pre, z, residual, tokens, at)
 
@@ -94,7 +94,8 @@ class Dense:
         total = x.new_zeros(())
         for shift in (0, *c.shifts):
             window = x[:, shift : shift + c.window]
-            pre, z = self.encode(window, c.k_pos * c.t_sample, seen=seen)
+            k = -(-c.k_win * c.t_sample // c.window) if c.k_win else c.k_pos * c.t_sample
+            pre, z = self.encode(window, k, seen=seen)
             residual, first = (window - self.w["b_dec"])[seen], 0
             for last in (int(share * c.d_sae) for share in c.groups):
                 residual, first = residual - self.decode(z, latents=slice(first, last))[seen], last

@@ -28,7 +28,7 @@ class Smoother(tempbench.Dictionary):
 
     def encode_windows(self, windows: Tensor) -> Codes:
         mean = self.mix.softmax(0) @ windows - self.b_dec
-        top_k = partial(selection.top_k, k=self.config.k_pos)
+        top_k = partial(selection.top_k, k=self.config.budget)
         return ops.encode(mean, self.W_enc, self.b_enc, top_k)[0]
 
     def decode_windows(self, codes: Codes) -> Tensor:
@@ -42,7 +42,7 @@ class Smoother(tempbench.Dictionary):
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 3000
 bench = tempbench.Bench()
 cache = bench.cache("denoising")
-sizes: dict[str, Any] = {"k_pos": 10, "window": 3, "steps": steps, "lr": 3e-3, "warmup_steps": 100}
+sizes: dict[str, Any] = {"k_win": 10, "window": 3, "steps": steps, "lr": 3e-3, "warmup_steps": 100}
 mine = bench.train(Smoother, name="smoother", cache=cache, **sizes)
 theirs = bench.train(["topk", "txc-base"], cache=cache, **sizes)
 print(bench.eval("denoising", [mine, theirs]))

@@ -42,6 +42,17 @@ def _given(settings: dict[str, Any], **flags: Any) -> dict[str, Any]:
     return {name: value for name, value in (flags | settings).items() if value is not None}
 
 
+def _training_flags(bench: str | None) -> str:
+    """Sizes that suit a first run on a cache of this synthetic bench, or of a language model."""
+    from tempbench.synthetic.order import ORDER_BENCHES
+
+    if bench in ORDER_BENCHES:
+        own = ORDER_BENCHES[bench]
+        sizes = f"--k-win {own.usual_k_win} --window {own.usual_window} --d-sae 96"
+        return f"{sizes} --steps 1500 --lr 3e-3 --set warmup_steps=50 --seed 1,2,3"
+    return "--k-pos 2" if bench else "--k-pos 20"
+
+
 @raising_input_errors
 class Bench:
     """A store, and the stages that fill it. Keywords are the commands' flags and `--set` keys.
@@ -105,9 +116,12 @@ class Bench:
         return made
 
     def _finish_runs(self, made: Made) -> Made:
+        from tempbench.synthetic.order import ORDER_BENCHES
+
         caches = self._store.done(work.metadata.cache for work in made.done[:1])
         bench = caches[0].metadata.bench if caches else None
-        suite = {None: "core", "process": "denoising"}.get(bench, bench)
+        suites = {None: "core", "process": "denoising"} | dict.fromkeys(ORDER_BENCHES, "order")
+        suite = suites.get(bench, bench)
         run = f" {shlex.quote(made.name)}" if len(made) == 1 else ""
         return self._finish(made, f"tempbench eval {suite}{run}")
 
@@ -140,10 +154,9 @@ class Bench:
         sizes = _given(settings, layer=layer, sequences=sequences, context=context)
         made = self._perform(CacheStep(_given(sizes, model=model, data=data, name=name)), dry_run)
         last = made.done[-1] if made.done else None
-        options = (
-            f"{2 if last.metadata.bench else 20} --cache {shlex.quote(last.name)}" if last else ""
-        )
-        return self._finish(made, f"tempbench train topk,txc-base --k-pos {options}")
+        flags = _training_flags(last.metadata.bench if last else None)
+        where = f" --cache {shlex.quote(last.name)}" if last else ""
+        return self._finish(made, f"tempbench train topk,txc-base {flags}{where}")
 
     def train(
         self,
@@ -152,6 +165,7 @@ class Bench:
         *,
         cache: Named | None = None,
         k_pos: Ints = None,
+        k_win: Ints = None,
         window: Ints = None,
         d_sae: Ints = None,
         steps: Ints = None,
@@ -167,8 +181,8 @@ class Bench:
         """
         from stages.train import TrainStep
 
-        sizes = _given(settings, k_pos=k_pos, window=window, d_sae=d_sae, steps=steps, seed=seed)
-        step = TrainStep(_given(sizes, arch=arch, cache=self._key(cache), name=name))
+        sizes = _given(settings, k_pos=k_pos, k_win=k_win, window=window, d_sae=d_sae, steps=steps)
+        step = TrainStep(_given(sizes, arch=arch, seed=seed, cache=self._key(cache), name=name))
         return self._finish_runs(self._perform(step, dry_run))
 
     def add(self, dictionary: Dictionary, *, name: str, cache: Named | None = None) -> Made:

@@ -78,7 +78,7 @@ def _check_unambiguous(name: str, text: str) -> None:
     padded = any(re.fullmatch(r"0\d\d", part) for part in parts)
     one_number = re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text)
     is_list = (
-        name in ("k_pos", "window", "seed")
+        name in ("k_pos", "k_win", "window", "seed")
         or all(size.bit_count() == 1 for size in sizes)
         or (not one_number and sizes == sorted(sizes))
     )

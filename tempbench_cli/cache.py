@@ -12,7 +12,10 @@ def cache(
     ctx: Context,
     model: Annotated[
         str,
-        Argument(help="An alias such as gemma-2-2b-it, a Hub id, a folder, denoising or coupling."),
+        Argument(
+            help="An alias such as gemma-2-2b-it, a Hub id, a folder, or a synthetic bench: "
+            "denoising, coupling, tones, switches or motifs."
+        ),
     ],
     layer: Annotated[
         str | None, Option(metavar="L", help="A block's output, from 0: 13, or a range 11-15.")

@@ -17,6 +17,9 @@ def train(
     k_pos: Annotated[
         str | None, Option(metavar="N", help="Active latents per position; 20 by default.")
     ] = None,
+    k_win: Annotated[
+        str | None, Option(metavar="N", help="Active latents per window, in place of --k-pos.")
+    ] = None,
     cache: Annotated[
         str | None, Option(metavar="NAME", help="By default the one last asked for.")
     ] = None,

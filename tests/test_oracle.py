@@ -31,6 +31,12 @@ CASES = {
         "txc-pro",
         {"window": 2, "t_sample": 2, "d_sae": 20, "groups": (1.0,), "high_fraction": 1.0},
     ),
+    "k_win": ("crosscoder", {"window": 5, "k_pos": None, "k_win": 3}),
+    "k_win-batch": (
+        "crosscoder",
+        {"window": 4, "k_pos": None, "k_win": 3, "selection": "batch-topk"},
+    ),
+    "k_win-pro": ("txc-pro", {"window": 6, "t_sample": 3, "k_pos": None, "k_win": 5}),
     "tfa": ("tfa", {"d_sae": 32}),
     "tfa-pos": ("tfa", {"d_sae": 256, "positions": True}),
 }

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from stages.cache import generated, text
-from stages.cache.generated import BENCHES, ProcessConfig, TensorConfig
+from stages.cache.generated import BENCHES, AnyBench, ProcessConfig, TensorConfig
 from stages.data.source import PYTHON_DOCS
 from stages.inputs.models import preview_model
 from stages.jobs.dry_run import Preview
@@ -14,9 +14,8 @@ from stages.jobs.steps import Context, Step
 from stages.settings import Settings, grid, make, parse
 from tempbench.errors import InputError, require
 from tempbench.fields import field_types
-from tempbench.synthetic.benches import SyntheticBench
 
-Config = text.CacheConfig | SyntheticBench | TensorConfig | ProcessConfig
+Config = text.CacheConfig | AnyBench | TensorConfig | ProcessConfig
 
 
 class CacheStep(Step):
@@ -45,7 +44,7 @@ class CacheStep(Step):
 
     def _job(self, context: Context, config: Config) -> Job[Any]:
         store = context.store
-        if isinstance(config, SyntheticBench):
+        if isinstance(config, AnyBench):
             return generated.plan_bench(store, config, self.name)
         if not isinstance(config, text.CacheConfig):
             return generated.plan_given(store, self._source, config, self.name)

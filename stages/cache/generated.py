@@ -19,11 +19,13 @@ from tempbench.activations.memory import as_cache, digest, save
 from tempbench.errors import require
 from tempbench.files import intact
 from tempbench.synthetic.benches import Coupling, Denoising, SyntheticBench, write_bench
+from tempbench.synthetic.order import LABELS, ORDER_BENCHES, OrderBench, write_order_bench
 from tempbench.synthetic.processes import TRUTH, sample_process, write_truth
 from tempbench.training.architectures import PROCESS, Shape
 
 VERSION = 1
-BENCHES: dict[str, type[SyntheticBench]] = {"denoising": Denoising, "coupling": Coupling}
+AnyBench = SyntheticBench | OrderBench
+BENCHES: dict[str, type[AnyBench]] = {"denoising": Denoising, "coupling": Coupling, **ORDER_BENCHES}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,7 @@ def _job(
 ) -> Job[CacheMetadata]:
     metadata = request.metadata
     size = tokens * len(metadata.layers) * (4 * metadata.d + 16)
+    truth = LABELS if metadata.bench in ORDER_BENCHES else TRUTH
 
     def action(running: Running) -> Outcome:
         made = write(running.folder, {"config": request.config, **metadata.as_dict()})
@@ -63,14 +66,14 @@ def _job(
         action,
         "cpu",
         prepare=lambda: check_disk(store.root, size, "This cache", "Lower --sequences"),
-        whole=lambda folder: is_complete(folder) and (not metadata.bench or intact(folder / TRUTH)),
+        whole=lambda folder: is_complete(folder) and (not metadata.bench or intact(folder / truth)),
         cost=math.inf,  # all else waits for it
         disk=lambda: size,
         at_once=torch.get_num_threads(),
     )
 
 
-def plan_bench(store: Store, bench: SyntheticBench, name: str | None) -> Job[CacheMetadata]:
+def plan_bench(store: Store, bench: AnyBench, name: str | None) -> Job[CacheMetadata]:
     kind = type(bench).__name__.lower()
     key = make_key("cache", kind, VERSION, changed(bench))
     regime = {"n_parents": bench.n_parents} if isinstance(bench, Coupling) else {}
@@ -78,7 +81,13 @@ def plan_bench(store: Store, bench: SyntheticBench, name: str | None) -> Job[Cac
     metadata = CacheMetadata(bench=kind, data=label, layers=[0], d=bench.d, positions=bench.context)
     request = Request(key, make_name(key, label), metadata, name, asdict(bench))
     tokens = (bench.sequences + bench.held_out_sequences) * bench.context
-    return _job(store, request, tokens, lambda folder, about: write_bench(folder, bench, about))
+
+    def write(folder: Path, about: Mapping[str, Any]) -> Manifest:
+        if isinstance(bench, OrderBench):
+            return write_order_bench(folder, bench, about)
+        return write_bench(folder, bench, about)
+
+    return _job(store, request, tokens, write)
 
 
 def plan_given(

@@ -63,15 +63,19 @@ class External:
             digest.update(raw_bytes(tensor))
         config = self.dictionary.config
         if _has_no_budget(self.dictionary):
-            config = replace(config, k_pos=1)
+            config = replace(config, k_pos=1, k_win=None)
         return make_key("import", VERSION, digest.hexdigest(), changed(config), self.cache.key)
 
     def _measure(self) -> tuple[float | None, float]:
-        """The held-out NMSE and L0. For a dictionary with no budget, the L0 becomes its k_pos."""
+        """The held-out NMSE and L0. For a dictionary with no budget, the L0 stands for one."""
         c = self.dictionary.config
         nmse, l0 = held_out_scores(self.dictionary, self.sample())
         if _has_no_budget(self.dictionary):
-            self.dictionary.config = replace(c, k_pos=max(1, min(round(l0), c.d_sae // c.slots)))
+            if (active := max(1, round(l0 * c.slots))) < c.slots:
+                self.dictionary.config = replace(c, k_pos=None, k_win=active)
+            else:
+                k_pos = max(1, min(round(l0), c.d_sae // c.slots))
+                self.dictionary.config = replace(c, k_pos=k_pos, k_win=None)
         if nmse > SUSPECT_NMSE:
             log.warning("It reconstructs this cache poorly. Are the model and the layer its own?")
         return nmse if math.isfinite(nmse) else None, l0
@@ -99,7 +103,7 @@ class External:
             options["architecture"] = architecture
         if c.window > 1:
             options["window"] = str(c.window)
-        options |= {"k_pos": str(c.k_pos), "d_sae": str(c.d_sae)}
+        options |= {name: str(n) for name, n in (c.budget_setting | {"d_sae": c.d_sae}).items()}
         metadata = RunMetadata(
             arch=arch,
             cache=cache.key,

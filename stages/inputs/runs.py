@@ -39,9 +39,8 @@ def at_once(config: DictionaryConfig) -> int:
 
 def random_stand_in(config: DictionaryConfig) -> Setup:
     """The untrained control of a wrapped dictionary: random atoms that fire as often."""
-    shared = {
-        name: getattr(config, name) for name in ("d_in", "k_pos", "layer", "n_layers", "window")
-    }
+    names = ("d_in", "k_pos", "k_win", "layer", "n_layers", "window")
+    shared = {name: getattr(config, name) for name in names}
     linear = PortableConfig(
         **shared, d_sae=config.n_latents, selection="threshold", subtract_bias=True
     )

@@ -31,7 +31,7 @@ from tempbench.dictionaries.checks import code_digest, fingerprint
 from tempbench.dictionaries.folder import CUSTOM, config_as_json
 from tempbench.errors import InputError, require
 from tempbench.shipped import shipped
-from tempbench.training.architectures import Architecture, Own, Shape, architecture, fresh
+from tempbench.training.architectures import BUDGETS, Architecture, Own, Shape, architecture, fresh
 from tempbench.training.run import Setup
 from tempbench.training.trainer import SMOKE_STEPS, TrainConfig
 
@@ -55,9 +55,9 @@ def _options(arch: Architecture, setup: Setup, shape: Shape) -> dict[str, str]:
     config, usual, settable = setup.config, arch.usual(shape), arch.settable()
     actual = asdict(config) | asdict(setup.training)
     names = ["window"] if config.window > 1 or "window" in settable else []
-    names += ["k_pos", "d_sae", "steps"]
+    names += [*config.budget_setting, "d_sae", "steps"]
     differing = changed(config) | changed(setup.training)
-    for name in sorted(set(settable) - {"seed"}):
+    for name in sorted(set(settable) - {"seed", *BUDGETS}):
         if actual[name] != usual[name] if name in usual else name in differing:
             names.append(name)
     return {name: value_text(actual[name]) for name in names}
@@ -153,9 +153,10 @@ class TrainStep(Step):
             smoke=training.steps < SMOKE_STEPS,
         )
         window = f"T{config.window}" if config.window > 1 else ""
+        budget = f"kwin{config.k_win}" if config.k_win else f"k{config.k_pos}"
         request = Request(
             key,
-            make_name(key, arch.name, window, f"k{config.k_pos}", f"s{training.seed}"),
+            make_name(key, arch.name, window, budget, f"s{training.seed}"),
             metadata,
             name,
             config={**stored, "training": asdict(training)},

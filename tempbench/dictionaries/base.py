@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from numpy.typing import ArrayLike
@@ -30,8 +30,10 @@ class DictionaryConfig:
     """Width of one activation."""
     d_sae: int
     """Number of latents."""
-    k_pos: int
-    """Active latents for each position or layer read."""
+    k_pos: int | None = None
+    """Active latents for each position or layer read. None if `k_win` sets the budget."""
+    k_win: int | None = None
+    """Active latents for a whole window. Where each slot selects its own, it becomes `k_pos`."""
     layer: int = 0
     """The layer read; of several, the centre one."""
     n_layers: int = 1
@@ -40,12 +42,25 @@ class DictionaryConfig:
     """Consecutive positions that one code describes."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "d_in", "d_sae", "k_pos", "n_layers", "window")
+        require_positive(self, "d_in", "d_sae", "k_pos", "k_win", "n_layers", "window")
+        require(
+            (self.k_pos is None) != (self.k_win is None),
+            "Give one budget: k_pos for each position, or k_win for the whole window.",
+        )
+        flag = "--k-win" if self.k_win else "--k-pos"
+        if self.k_win and self.selects_by_slot:
+            if self.k_win % self.slots:
+                raise ImpossibleError(
+                    f"Each of its {self.slots} slots selects its own latents, so --k-win must be a "
+                    f"multiple of {self.slots}, not {self.k_win}."
+                )
+            object.__setattr__(self, "k_pos", self.k_win // self.slots)
+            object.__setattr__(self, "k_win", None)
         if self.budget > self.d_sae:
+            product = f" (k_pos {self.k_pos} × {self.budget // self.k_pos})" if self.k_pos else ""
             raise ImpossibleError(
-                f"The budget of {self.budget} active latents (k_pos {self.k_pos} × "
-                f"{self.budget // self.k_pos}) is above d_sae {self.d_sae}. Lower --k-pos or "
-                "raise --d-sae."
+                f"The budget of {self.budget} active latents{product} is above d_sae "
+                f"{self.d_sae}. Lower {flag} or raise --d-sae."
             )
 
     @property
@@ -65,9 +80,21 @@ class DictionaryConfig:
         return self.slots - self.n_layers + self.n_layers // 2
 
     @property
+    def selects_by_slot(self) -> bool:
+        """Whether each slot selects its own latents, so that slots cannot share a budget."""
+        return self.slots == 1
+
+    @property
     def budget(self) -> int:
         """How many of d_sae latents are selected at once."""
-        return self.k_pos * self.slots
+        if self.k_pos is None:
+            return cast(int, self.k_win)
+        return self.k_pos if self.selects_by_slot else self.k_pos * self.slots
+
+    @property
+    def budget_setting(self) -> dict[str, int]:
+        """The one of `k_pos` and `k_win` that is set, with its value."""
+        return {name: k for name, k in (("k_pos", self.k_pos), ("k_win", self.k_win)) if k}
 
     @property
     def n_latents(self) -> int:

@@ -108,7 +108,10 @@ def fingerprint(dictionary: Dictionary, x: Tensor) -> str:
     tensors["result.places"], order = (codes.rows * codes.n_latents + codes.indices).sort()
     tensors["result.values"] = codes.values[order]
     hashes = {name: _tensor_digest(tensors[name]) for name in sorted(tensors)}
-    return _digest([asdict(dictionary.config), hashes])
+    config = asdict(dictionary.config)
+    if config["k_win"] is None:  # stored keys were made without it
+        del config["k_win"]
+    return _digest([config, hashes])
 
 
 _PRINTABLE = (

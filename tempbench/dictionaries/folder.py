@@ -78,7 +78,7 @@ def config_from(content: Mapping[str, Any]) -> DictionaryConfig:
     }
     family = content["family"]
     if family == CUSTOM:
-        base = {field.name: values[field.name] for field in fields(DictionaryConfig)}
+        base = {f.name: values[f.name] for f in fields(DictionaryConfig) if f.name in values}
         return CustomConfig(**base, **content["sizes"])
     require(family in FAMILIES, f"This TempBench has no family {family}. Upgrade to read it.")
     return FAMILIES[family].config(**values)

@@ -26,7 +26,7 @@ from tempbench.sparse import Codes, selection
 @dataclass(frozen=True, kw_only=True)
 class PortableConfig(DictionaryConfig):
     selection: Literal["topk", "threshold"]
-    """Under `threshold` there is no budget, and k_pos only records the usual count."""
+    """Under `threshold` there is no budget, and k_pos or k_win only records the usual count."""
     subtract_bias: bool
     """Subtract b_dec from the input before encoding."""
     centred: bool = False
@@ -76,7 +76,7 @@ class Portable(LinearDictionary):
 
     @torch.no_grad()
     def initialise(self, batch: Batch) -> None:
-        """For the untrained control: random atoms that fire k_pos times a position."""
+        """For the untrained control: random atoms that fire as often as the budget says."""
         c, windows = self.config, self.windows(batch.x)[:, 0]
         self.b_dec.copy_(geometric_median(self._centre(windows)))
         pre = self._input(windows[: self._chunk_rows()]) @ self.W_enc.T

@@ -17,8 +17,8 @@ class StackedConfig(CrosscoderConfig):
     subtract_bias: bool = True
 
     @property
-    def budget(self) -> int:
-        return self.k_pos
+    def selects_by_slot(self) -> bool:
+        return True
 
     @property
     def n_latents(self) -> int:

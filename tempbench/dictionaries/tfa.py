@@ -109,7 +109,7 @@ class TFA(Dictionary):
         v = (q @ self.W_dec).to(y.dtype)
         alpha = (v * y).sum(-1, keepdim=True) / (v.norm(dim=-1, keepdim=True) + 1e-6).square()
         surprise = gain * (y - alpha * v).flatten(0, 1)
-        select = partial(selection.top_k, k=c.k_pos)
+        select = partial(selection.top_k, k=c.budget)
         novel, _ = ops.encode(surprise, self.W_dec, y.new_zeros(c.d_sae), select)
         return alpha * q, novel, alpha * v + ops.decode(novel, self.W_dec).view_as(y) + self.b_dec
 

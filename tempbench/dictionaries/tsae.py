@@ -51,8 +51,8 @@ class TSAE(Crosscoder):
         c = self.config
         x, successor = batch.x[:, :1], batch.x[:, 1:]
         h = max(1, round(c.high_fraction * c.d_sae))
-        codes, dead_estimate = self._encode_and_count(self._input(x), c.k_pos, len(x))
-        next_codes, _ = self._training_codes(self._input(successor), c.k_pos)
+        codes, dead_estimate = self._encode_and_count(self._input(x), c.budget, len(x))
+        next_codes, _ = self._training_codes(self._input(successor), c.budget)
         high = ops.decode(codes, self.W_dec, Block(slice(0, h)))[:, None] + self.b_dec
         x_hat = high + ops.decode(codes, self.W_dec, Block(slice(h, None)))[:, None]
         error = (mse_loss(high, x, reduction="sum") + mse_loss(x_hat, x, reduction="sum")) / len(x)

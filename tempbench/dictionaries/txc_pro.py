@@ -1,5 +1,6 @@
 """TXC-pro: a temporal crosscoder with sampled slots, nested groups and a contrastive loss."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -47,6 +48,11 @@ class TXCProConfig(CrosscoderConfig):
             )
 
     @property
+    def training_budget(self) -> int:
+        """The share of the window's budget that falls to t_sample slots, rounded up."""
+        return math.ceil(self.budget * self.t_sample / self.window)
+
+    @property
     def sample_length(self) -> int:
         return self.window + max(self.shifts, default=0)
 
@@ -54,8 +60,8 @@ class TXCProConfig(CrosscoderConfig):
 class TXCPro(Crosscoder):
     """Each sample gives a window at shift Δ = 0 and one at each of `shifts`.
 
-    All of them are encoded and scored on the same t_sample consecutive slots, with a budget of
-    k_pos · t_sample. Inference uses every slot, with k_pos · window.
+    All of them are encoded and scored on the same t_sample consecutive slots, with their share of
+    the budget: k_pos · t_sample. Inference uses every slot, with the whole budget.
 
         loss = Σ_Δ mean over groups g of SE(x^Δ − x̂^Δ from the latents up to g)
                + Σ_{Δ>0} InfoNCE(cosines of z^0[:h] and z^Δ[:h]) / (1 + Δ) + aux_weight · AuxK
@@ -71,7 +77,7 @@ class TXCPro(Crosscoder):
         windows = self.windows(batch.x.index_select(0, send(order, self.device)))
         slots = send(starts[:, None] + torch.arange(c.t_sample), self.device)
         mask = windows.new_zeros(n, c.window).scatter_(1, slots, 1).repeat_interleave(c.d_in, 1)
-        k, tokens, shifts = c.k_pos * c.t_sample, n * c.t_sample, (0, *c.shifts)
+        k, tokens, shifts = c.training_budget, n * c.t_sample, (0, *c.shifts)
 
         anchors, dead_estimate = self._encode_and_count(
             self._input(windows[:, 0]) * mask, k, tokens

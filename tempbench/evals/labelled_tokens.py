@@ -36,6 +36,8 @@ class LabelledTokens:
     """The labels are for a cache's held-out sequences alone."""
     spell: Callable[[list[int]], list[str]] | None = None
     """Turns token ids into their texts, for examples."""
+    unit: str = "documents"
+    """What a group is called."""
     _splits: dict[tuple[int, int], "Split"] = field(default_factory=dict, init=False, repr=False)
 
     def split(self, first: int, offset: int) -> "Split":

@@ -224,7 +224,7 @@ class Prober:
                     at,
                     value,
                     validations[t],
-                    "documents",
+                    self.split.data.unit,
                     units,
                     draws,
                     choices[t],

@@ -177,13 +177,15 @@ def assemble(
     slots = window * n_layers
     require(k is None or 0 < k <= d_sae, f"k must be from 1 to the {d_sae} latents, not {k}.")
     require(
-        slots > 0 and width % slots == 0 and (k or 0) % slots == 0,
-        f"A width of {width} and k of {k} do not divide among the config's {slots} slots.",
+        slots > 0 and width % slots == 0,
+        f"A width of {width} does not divide among the config's {slots} slots.",
     )
+    k_pos, uneven = divmod(k or slots, slots)
     config = PortableConfig(
         d_in=width // slots,
         d_sae=d_sae,
-        k_pos=k // slots if k else 1,
+        k_pos=None if uneven else k_pos,
+        k_win=k if uneven else None,
         window=window,
         n_layers=n_layers,
         selection="topk" if k else "threshold",

@@ -17,6 +17,8 @@ from tempbench.shipped import shipped
 from tempbench.training.trainer import TrainConfig
 
 K_POS, EXPANSION, SYNTHETIC_D_SAE = 20, 8, 40
+BUDGETS = ("k_pos", "k_win")
+"""Either of these takes the place of an architecture's usual budget."""
 PROCESS = "process"
 """The `bench` of a cache that was sampled from a user's own process."""
 Own = Dictionary | type[Dictionary]
@@ -69,6 +71,8 @@ class Architecture:
             **(self.toy if shape.bench else {}),
             **self.fixed,
         }
+        if values.get("k_win"):
+            values["k_pos"] = None
         return _with_tuples(values)
 
     def resolve(
@@ -82,6 +86,8 @@ class Architecture:
             else:
                 _check_type(name, value, choose(self.settable(), name, "setting"))
         values, of_training = self.usual(shape) | _with_tuples(settings), field_types(TrainConfig)
+        if budgets := {name: settings[name] for name in BUDGETS if name in settings}:
+            values |= dict.fromkeys(BUDGETS) | budgets
         training = TrainConfig(**{k: v for k, v in values.items() if k in of_training})
         for name in _without_default(self.config):
             require(name in values, f"{self.name} needs the setting {name}.")
@@ -118,6 +124,8 @@ def _own_defaults(config: type[DictionaryConfig]) -> dict[str, Any]:
 def _check_type(name: str, value: object, kind: Any) -> None:
     if get_origin(kind) is Literal:
         choose(dict.fromkeys(get_args(kind)), value, name)
+    elif kind == int | None and value is not None:
+        _check_type(name, value, int)
     elif kind in (bool, int, float):
         fits = isinstance(value, int | float if kind is float else kind)
         require(fits, f"{name} must be one {kind.__name__}, not {value!r}.")

@@ -31,7 +31,9 @@ class TrainConfig:
     """Tokens, pairs, windows or sequences in a step, whichever the architecture reads."""
     lr: float = 3e-4
     warmup_steps: int = 1000
-    """The learning rate rises linearly over these steps, and then stays."""
+    """The learning rate rises linearly over these steps."""
+    lr_decay: float = 0.0
+    """The share of the steps, at the end, over which the learning rate falls linearly to 0."""
     seed: int = 42
     skip_outliers: bool = False
     """Train on no sample that holds an outlier token."""
@@ -48,6 +50,17 @@ class TrainConfig:
         require_positive(self, "steps", "batch_size", "lr", "eval_every", "checkpoint_every")
         require_positive(self, "warmup_steps", or_zero=True)
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        require(
+            0 <= self.lr_decay <= 1,
+            f"lr_decay is a share of the steps, from 0 to 1, not {self.lr_decay}.",
+        )
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a step, counted from 0. A decay reaches 0 just after the last."""
+        share = min(1, (step + 1) / max(self.warmup_steps, 1))
+        if self.lr_decay:
+            share = min(share, max(0, self.steps - step) / (self.lr_decay * self.steps))
+        return self.lr * share
 
 
 def is_toy(dictionary: DictionaryConfig) -> bool:
@@ -113,7 +126,7 @@ class Trainer:
                 "parameters.",
             )
             self.optimiser.backward(loss.total)
-            norm = self.optimiser.step(c.lr * min(1, (step + 1) / max(c.warmup_steps, 1)))
+            norm = self.optimiser.step(c.rate(step))
             with torch.no_grad():
                 self.dictionary.after_step(step, draw, generator)
         self.steps_done += 1

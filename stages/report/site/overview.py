@@ -25,7 +25,10 @@ _INPUTS = (
     *("rubric", "coherence_rubric", "sentence_rubric"),
 )
 """The settings that a key takes by content."""
-_TRAINING = ("k_pos", "d_sae", "steps", "batch_size", "lr", "warmup_steps", "skip_outliers")
+_TRAINING = (
+    *("k_pos", "k_win", "d_sae", "steps", "batch_size"),
+    *("lr", "warmup_steps", "lr_decay", "skip_outliers"),
+)
 """The settings that every architecture takes."""
 
 

@@ -11,8 +11,8 @@ RUNS = Listing(
     "runs",
     "Runs",
     """\
-SELECT run, arch, cache, layer, window_size, k_pos, d_sae, seed, steps, status, l0, parameters,
-       round(seconds)::BIGINT AS seconds
+SELECT run, arch, cache, layer, window_size, k_pos, k_win, d_sae, seed, steps, status, l0,
+       parameters, round(seconds)::BIGINT AS seconds
 FROM runs
 ORDER BY cache, variant, seed
 """,

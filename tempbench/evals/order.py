@@ -1,0 +1,92 @@
+"""The `order` suite: token probes on the benches whose labels lie in the order of tokens."""
+
+from tempbench.activations.memory import Activations
+from tempbench.dictionaries import Dictionary
+from tempbench.errors import require
+from tempbench.evals import tokens
+from tempbench.evals.description import Column, Description, Metric
+from tempbench.evals.labelled_tokens import LabelledTokens
+from tempbench.evals.suite import Corpus, Result, Suite, as_corpus
+from tempbench.evals.token_probes import Headline
+from tempbench.evals.tokens import Config as Config
+from tempbench.files import read_tensors
+from tempbench.synthetic.order import LABELS
+from tempbench.training.architectures import Shape
+
+HEADLINES = {
+    "tones": Headline("auc", None),
+    "switches": Headline("auc", None),
+    # A probe on all features of several tokens finds a motif, so one feature has to be the motif.
+    "motifs": Headline("pr_auc", 1),
+}
+DESCRIPTION = Description(
+    name="order",
+    title="Order",
+    about="On synthetic data whose labels lie in the order of tokens, how well a linear probe on "
+    "each token's code tells them, and whether a window does better than a per-token code that "
+    "sees the same tokens.",
+    metrics={
+        "headline": Metric("auc on all features for tones and switches; pr_auc@1 for motifs."),
+        **tokens.METRICS,
+    },
+    columns=[Column("headline"), Column("auc"), Column("auc", 1), Column("pr_auc", 1)],
+    controls=tokens.CONTROLS,
+    note="Means over labels, on the test sequences. headline is auc for tones and switches, and "
+    "pr_auc@1 for motifs. A score with no @ uses all features.",
+    recipe="order",
+    synthetic=True,
+    order=35,
+)
+USUAL = Config()
+_OTHER_CACHE = "It needs a cache from `tempbench cache tones`, `switches` or `motifs`."
+
+
+def _labelled(data: Corpus | Activations) -> tuple[LabelledTokens, Headline]:
+    """The held-out sequences of an order bench's cache with their labels, and its headline."""
+    cache = as_corpus(data).open([0])
+    about = cache.manifest.about
+    require(about.get("bench") in HEADLINES, f"eval order has no labels for this. {_OTHER_CACHE}")
+    labels = list(read_tensors(cache.folder / LABELS)["labels"].numpy())
+    labelled = LabelledTokens(
+        cache, labels, about["tasks"], name=about["bench"], held_out_only=True, unit="sequences"
+    )
+    return labelled, HEADLINES[about["bench"]]
+
+
+def _with_headline(result: Result, headline: Headline) -> Result:
+    """Repeat the bench's own headline under one name, by which every leaderboard can be ranked."""
+    own = [score for score in result.scores if (score.metric, score.budget) == headline]
+    result.scores += [score._replace(metric="headline", budget=None) for score in own]
+    return result
+
+
+def evaluate(
+    dictionary: Dictionary,
+    data: Corpus | Activations,
+    config: Config = USUAL,
+    untrained: Dictionary | None = None,
+) -> Result:
+    """Probe a dictionary's codes and its controls' on the folder of an order bench's cache."""
+    labelled, headline = _labelled(data)
+    result = tokens.evaluate(dictionary, labelled, config, untrained, headline)
+    return _with_headline(result, headline)
+
+
+def controls(data: Corpus | Activations, layer: int = 0, config: Config = USUAL) -> Result:
+    """The prior, and the same probes on raw activations: alone, pooled and side by side."""
+    labelled, headline = _labelled(data)
+    return _with_headline(tokens.controls(labelled, layer, config, headline), headline)
+
+
+def _skip_reason(window: int, shape: Shape, config: Config) -> str | None:
+    return tokens.skip_reason(window, shape, config) if shape.bench in HEADLINES else _OTHER_CACHE
+
+
+SUITE = Suite(
+    description=DESCRIPTION,
+    version=1,
+    config=Config,
+    evaluate=evaluate,
+    controls=controls,
+    skip_reason=_skip_reason,
+)
