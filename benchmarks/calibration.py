@@ -21,8 +21,8 @@ from tempbench.evals import tokens
 from tempbench.evals.labelled_tokens import LabelledTokens
 from tempbench.metrics.verdict import Comparison, Verdict, decide
 
-SEEDS, POSITIONS = 3, 6
-QUIETER = 0.81
+SEEDS, POSITIONS = 3, 4
+QUIETER = 0.885
 """The share of the noise at which the window's PR-AUC is 0.05 higher."""
 
 

@@ -40,7 +40,7 @@ def _data(folder: Path, count: int, d: int) -> LabelledTokens:
 
 @torch.no_grad()
 def _measure(count: int, latents: int, d: int, window: int) -> tuple[float, float, float, float]:
-    """Seconds for the run alone, with its controls, and for the raw controls; and the peak in GB."""
+    """Seconds for the run alone, with its controls and for the raw ones, and the peak in GB."""
     torch.manual_seed(0)
     shape = CrosscoderConfig(d_in=d, d_sae=latents, k_pos=20, window=window)
     dictionary, untrained = (build(shape, seed).requires_grad_(False) for seed in (0, 1))

@@ -107,9 +107,10 @@ def _advice(store: Store, verdict: Verdict, own: _Scored, rival: _Scored | None)
     if verdict.needs == "rival":
         place = first["cache"], first["layer"], first["d_sae"], [row["run"] for row in own.rows]
         if names := [row["run"] for row in store.select(_PER_TOKEN, *place)]:
-            return f"Score the per-token rival too: repeat this evaluation with {shlex.join(names[:6])}."
+            return f"Score its rival too: repeat this evaluation with {shlex.join(names[:6])}."
         seeds = own.seeds - {None} or range(1, ENOUGH_SEEDS + 1)
-        return f"Train its rival with `{own.train_command('topk', SHARED, seeds)}`, and evaluate again."
+        command = own.train_command("topk", SHARED, seeds)
+        return f"Train its rival with `{command}`, and evaluate again."
     if verdict.needs == "training":
         return (
             "It beats the rival but not clearly its own untrained start, so the gain may not be "
@@ -137,7 +138,7 @@ def _against(own: _Scored, rival: _Scored, control: str | None) -> str:
 
 
 def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
-    """One row for each variant that reads several tokens, among those of one cache, width and task."""
+    """A row for each variant that reads several tokens, of one cache, d_sae and task."""
     scores = {name: scored.by_control() for name, scored in variants.items()}
     rivals = {name: own for name, own in scores.items() if any(map(reads_several_tokens, own))}
     for name in (name for name in scores if name not in rivals and None in scores[name]):

@@ -1,5 +1,6 @@
 """Activations with labels on each token, split by document and read a block at a time."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -131,6 +132,7 @@ class Split:
         expected = len(self._lengths)
         require(count == expected, f"There are {count} sequences, but labels for {expected}.")
         waiting: dict[int, list[tuple[int, Row]]] = {}
+        tokens: Counter[int] = Counter()
         for i, row in enumerate(cache.rows(held_out=True if only else None)):
             require(
                 len(row.x) == self._lengths[i],
@@ -139,7 +141,9 @@ class Split:
             if i in self._sequences:
                 side = self._sequences[i][0]
                 waiting.setdefault(side, []).append((i, row))
-                if sum(len(own.x) for _, own in waiting[side]) >= BLOCK_TOKENS:
+                tokens[side] += len(row.x)
+                if tokens[side] >= BLOCK_TOKENS:
+                    del tokens[side]
                     yield self._block(side, waiting.pop(side))
         yield from (self._block(side, rows) for side, rows in waiting.items())
 

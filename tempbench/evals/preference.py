@@ -182,7 +182,7 @@ def evaluate(
             for rank, (feature, delta, r, tier) in enumerate(columns, 1)
         ],
         list(_examples(peaks, cache, data, found.features.tolist())),
-        {"pairs": pairs, "short": short},
+        details={"pairs": pairs, "short": short},
     )
 
 

@@ -52,7 +52,7 @@ class History:
         return self._pools[kind, width]
 
     def view(self, choice: str | None) -> Matrix:
-        """The features of a choice from `pooled_choices` or `concat_choices`; None is as they are."""
+        """The features of one of `rival_choices`. None gives them as they are."""
         if choice is None:
             return self.features
         kind, width = choice.split()[0], int(choice.split()[-1])

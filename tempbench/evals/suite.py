@@ -116,9 +116,9 @@ class Result:
     resamples: list[Resamples] = field(default_factory=list)
     ranked_features: list[RankedFeature] = field(default_factory=list)
     ranked_examples: list[Example] = field(default_factory=list)
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list, kw_only=True)
     """The headline scores of the dictionary and its controls, from which verdicts are made."""
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict, kw_only=True)
     """For the record: how many rows were scored, and the like."""
 
     def value(
