@@ -5,7 +5,8 @@
 Each trial draws fresh documents, and runs the whole of `eval tokens` on three seeds of a
 per-token dictionary and of a window. Each dictionary has one feature: the label's signal plus a
 noise coordinate of its own. In odd trials the label and the noise are constant within a document,
-so that only the documents count as evidence. With no gain, the two kinds are equally noisy.
+so that only the documents count as evidence. With no gain, the two kinds have independent noise
+of one size. With a gain, the window has less of the same noise.
 """
 
 import sys
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 import tempbench
+from tempbench.activations import as_cache
 from tempbench.evals import tokens
 from tempbench.evals.labelled_tokens import LabelledTokens
 from tempbench.metrics.verdict import Comparison, Verdict, decide
@@ -38,9 +40,10 @@ def trial(seed: int, documents: int, gain: bool) -> Verdict:
     # Seeds share most of their noise, as real ones share their model's.
     for kind in (0, 1):
         own = slice(3 + kind * SEEDS, 3 + (kind + 1) * SEEDS)
-        x[..., own] = 0.95 * x[..., 1 + kind, None] + 0.31 * x[..., own]
+        x[..., own] = 0.95 * x[..., 1 if gain else 1 + kind, None] + 0.31 * x[..., own]
     x[..., :1] = labels
-    data = LabelledTokens(*(own.expand(-1, POSITIONS, -1) for own in (x, labels)), ["label"])
+    cache = as_cache(x.expand(-1, POSITIONS, -1))
+    data = LabelledTokens(cache, list(labels.expand(-1, POSITIONS, -1).numpy()), ["label"])
     variants: list[dict[str | None, list[Comparison]]] = []
     for window, noise in ((1, 0.8), (2, 0.8 * QUIETER if gain else 0.8)):
         wrap = partial(tempbench.wrap, d_in=x.shape[2], d_sae=1, layer=0, window=window)
@@ -57,7 +60,7 @@ def trial(seed: int, documents: int, gain: bool) -> Verdict:
 
 
 def main(trials: int) -> None:
-    for gain, documents in ((False, 300), (True, 25_000)):
+    for gain, documents in ((False, 200), (True, 3000)):
         for name, parity in (("labels on tokens", 0), ("labels on documents", 1)):
             count = documents // (POSITIONS - 1) if gain and not parity else documents
             found = [trial(seed, count, gain) for seed in range(parity, trials, 2)]

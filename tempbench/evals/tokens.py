@@ -80,7 +80,7 @@ def _features(prober: Prober, blocks: Blocks, probes: Sparse) -> None:
     tested = [block for block in blocks() if block.side == TEST]
     columns = np.vstack([b.features[b.scored][:, used].toarray() for b in tested])
     for t, task in enumerate(prober.split.tasks):
-        ranked, labels = [], prober.labels[:, t]
+        ranked, labels = list[RankedFeature](), prober.labels[:, t]
         for feature, delta in zip(probes.features[:, t], probes.deltas[:, t], strict=True):
             if delta:
                 auc = roc_auc(labels, np.sign(delta) * columns[:, np.searchsorted(used, feature)])

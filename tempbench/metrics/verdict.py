@@ -90,7 +90,8 @@ def _best(sides: Mapping[tuple[str, str | None], Seeds]) -> tuple[str, str | Non
     """A tie goes to the first, so a rival's own score comes before its pooled ones."""
 
     def validation(name: tuple[str, str | None]) -> float:
-        return float(np.nan_to_num(known_mean([seed.validation for seed in sides[name]]), nan=-9))
+        scores = np.array([seed.validation for seed in sides[name]], float)
+        return float(np.nan_to_num(known_mean(scores), nan=-np.inf))
 
     return max(sides, key=validation)
 
