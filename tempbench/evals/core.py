@@ -1,8 +1,10 @@
 """The `core` suite: reconstruction, sparsity, and the loss with the dictionary spliced in."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from tempbench.evals.description import Column, Description, Metric
 from tempbench.evals.suite import Corpus, Result, Score, Suite, as_corpus
 from tempbench.lm.model import LanguageModel
 from tempbench.metrics.reconstruction import Unexplained, cross_entropy, kl_divergence
+from tempbench.metrics.stability import matched_share
 from tempbench.progress import bar
 from tempbench.training.architectures import Shape
 
@@ -34,6 +37,7 @@ DESCRIPTION = Description(
         "ce_ablated": Metric("The loss with the layer's output set to zero.", "neither"),
         "ce_recovered": Metric("The share of the loss from zeroing that the splice wins back."),
         "kl": Metric("KL divergence from the model's predictions to the spliced ones.", "lower"),
+        "stability": Metric("The share of live atoms that another seed also finds, one to one."),
     },
     columns=[
         Column(metric)
@@ -45,8 +49,10 @@ DESCRIPTION = Description(
             "dead_fraction",
             "ce_recovered",
             "kl",
+            "stability",
         )
     ],
+    controls={"untrained": "The same seeds before their first training step."},
     note="fvu_inliers leaves out the windows with an outlier token, which can dominate fvu.",
     recipe="demo",
     # Unlike fvu, it covers the same positions and layer for every architecture.
@@ -167,11 +173,43 @@ def evaluate(
     return Result([Score(*pair) for pair in scores.items()], details=details)
 
 
+def _live_atoms(dictionary: Dictionary, corpus: Corpus) -> Tensor:
+    """The atoms (live, positions, layers · d_in) of the latents that fire on a held-out window."""
+    c = dictionary.config
+    fired = torch.zeros(c.n_latents, dtype=torch.bool, device=dictionary.device)
+    for row in corpus.open(c.layers).rows(held_out=True):
+        if len(row.x) >= c.window:
+            codes = dictionary.encode(row.x)
+            real = ~row.is_bos.unfold(0, c.window, 1).any(1).to(fired.device)
+            fired |= codes.where(real[codes.rows]).fired()
+            if fired.all():
+                break
+    slabs = dictionary.slabs()
+    return slabs[fired.to(slabs.device)].unflatten(1, (c.window, c.n_layers)).flatten(2)
+
+
+@torch.no_grad()
+def across_seeds(
+    dictionary: Dictionary, others: Iterable[Dictionary], data: Corpus | Activations
+) -> dict[str, float]:
+    """`stability`, as the mean over `others`: the same variant's other seeds, read one at a time.
+
+    With no other seed, or no decoder, there is no score.
+    """
+    if dictionary.lacks("decoder"):
+        return {}
+    corpus = as_corpus(data)
+    atoms = _live_atoms(dictionary, corpus)
+    shares = [matched_share(atoms, _live_atoms(other, corpus).to(atoms.device)) for other in others]
+    return {"stability": fmean(shares)} if shares else {}
+
+
 SUITE = Suite(
     description=DESCRIPTION,
     version=1,
     config=Config,
     evaluate=evaluate,
+    across_seeds=across_seeds,
     needs="reconstruction",
     skip_reason=_skip_reason,
 )
