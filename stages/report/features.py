@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from itertools import groupby
 
 from stages.report.variants import Row
 from stages.table import Listing, Table, table_of, visible
@@ -10,6 +9,10 @@ from store import Store
 from tempbench.errors import require
 
 RUNS, TOP, CHARACTERS = 3, 5, 110
+EXAMPLE_LINES, COMMANDS = 12, 3
+"""The labels share these lines, but each has at least one. The best few get a steer command."""
+WITHOUT_TEXT = "order"
+"""The suite whose labels are on synthetic data, which has no examples and no model to steer."""
 
 TABLE_1 = Listing(
     "table-1",
@@ -25,17 +28,22 @@ ORDER BY data, settings, run, eval_id, rank
 )
 _BEST_RUNS = f"""
 SELECT run, eval_id FROM leaderboard
-WHERE list_contains(?::VARCHAR[], eval_id) AND metric IN ('auc_bar', 'semantic_mass')
+WHERE list_contains(?::VARCHAR[], eval_id) AND metric = 'semantic_mass'
     AND task IS NULL AND control IS NULL
 ORDER BY value DESC, run LIMIT {RUNS}
 """
-_PROBING = """
-SELECT run, task, feature, auc, label, text
-FROM probe_features
-LEFT JOIN feature_examples e USING (eval_id, run, task, feature)
-WHERE eval_id = ? AND sign > 0
-QUALIFY probe_features.rank = min(probe_features.rank) OVER (PARTITION BY task)
-ORDER BY task, e.rank
+_BEST_OF_LABELS = """
+WITH best AS (
+    FROM probe_features
+    WHERE list_contains(?::VARCHAR[], eval_id) AND isfinite(auc)
+    QUALIFY row_number() OVER (PARTITION BY data, settings, task ORDER BY auc DESC, run, rank) = 1
+)
+SELECT best.run, best.suite, best.settings, task, feature, sign, auc,
+       list({'label': label, 'text': text} ORDER BY e.rank) FILTER (text IS NOT NULL) AS examples
+FROM best
+LEFT JOIN feature_examples e USING (eval_id, task, feature)
+GROUP BY ALL
+ORDER BY task, best.settings
 """
 _PREFERENCE = f"""
 SELECT feature, delta, length_r, tier, text
@@ -61,7 +69,8 @@ SELECT rank, round(activation::DOUBLE, 3) AS activation,
 FROM feature_windows {_ONE} ORDER BY rank
 """
 _LABELS = f"""
-SELECT task AS label, sign, rank, auc, data FROM probe_features {_OF_RUN} ORDER BY auc DESC, task
+SELECT task AS label, sign, rank, auc, data, suite, settings
+FROM probe_features {_OF_RUN} ORDER BY auc DESC, task
 """
 _GAPS = f"""
 SELECT rank, delta AS "Δμ", length_r AS "r with length", tier, data
@@ -73,7 +82,8 @@ _NOTES = {
     "`tempbench judge explain` writes explanations.",
     _PROFILE: "The share of its squared norm in each slot, from the earliest position or layer.",
     _WINDOWS: "The window is between ⟦ and ⟧.",
-    _LABELS: "With sign 1 it rises with the label. auc is its own, on held-out rows.",
+    _LABELS: "With sign 1 it rises with the label, and with -1 it predicts it by its absence. "
+    "auc is its own, on held-out rows.",
     _GAPS: "Δμ is its mean on rejected responses less that on chosen ones.",
 }
 
@@ -88,19 +98,40 @@ def steer_command(run: str, feature: int) -> str:
     return shlex.join(["tempbench", "steer", "prompt", run, *options])
 
 
-def _probing(run: str, rows: list[Row]) -> Table:
-    lines = []
-    for task, examples in groupby(rows, lambda row: row["task"]):
-        for i, row in enumerate(examples):
-            head = ["", "", ""] if i else [task, row["feature"], f"{row['auc']:.3f}"]
-            lines.append([*head, row["label"], _line(row["text"])])
-    note = (
-        "Of the features that rise with a label, the first chosen; its own AUC; and the pooled end "
-        "of its strongest held-out texts. The view probe_features has every run's features."
-    )
-    headings = ["label", "feature", "auc", "text's label", "text"]
-    commands = {f"{steer_command(run, r['feature'])}  # {_line(r['task'])}": None for r in rows}
-    return Table(headings, lines, f"Each label's best feature in {run}", [note, *commands])
+def _steerable(rows: list[Row]) -> list[Row]:
+    """The features that rise with a label of some text, the highest AUC first."""
+    rising = [row for row in rows if row["sign"] > 0 and row["suite"] != WITHOUT_TEXT]
+    return sorted(rising, key=lambda row: -row["auc"])
+
+
+def _best_of_labels(rows: list[Row]) -> Table:
+    has_text, swept = rows[0]["suite"] != WITHOUT_TEXT, len({row["settings"] for row in rows}) > 1
+    headings, lines = ["label", "run", "feature", "auc"], []
+    for row in rows:
+        label = f"{row['task']} ({row['settings'] or 'default'})" if swept else row["task"]
+        feature = row["feature"] if row["sign"] > 0 else f"{row['feature']}, by its absence"
+        head = [label, row["run"], feature, f"{row['auc']:.3f}"]
+        examples = (row["examples"] or [])[: max(1, EXAMPLE_LINES // len(rows))]
+        for example in examples:
+            lines.append([*head, example["label"], _line(example["text"])])
+            head = ["", "", "", ""]
+        if not examples:
+            lines.append([*head, "", ""] if has_text else head)
+    notes = [
+        "Each is the best of many features and runs on the held-out rows, so its AUC flatters it. "
+        "The view probe_features has them all."
+    ]
+    if has_text:
+        headings += ["text's label", "where it fires most"]
+        if missing := [row for row in rows if not row["examples"]]:
+            run, feature = shlex.quote(missing[0]["run"]), missing[0]["feature"]
+            notes.append(
+                f"Where no text was kept, `tempbench eval features {run}` and then "
+                f"`tempbench feature {run} {feature}` show a feature's windows."
+            )
+    for row in _steerable(rows)[:COMMANDS]:
+        notes.append(f"{steer_command(row['run'], row['feature'])}  # {_line(row['task'])}")
+    return Table(headings, lines, "Each label's best feature", notes)
 
 
 def _preference(run: str, rows: list[Row]) -> Table:
@@ -114,10 +145,12 @@ def _preference(run: str, rows: list[Row]) -> Table:
 
 
 def found_features(store: Store, suite: str, eval_ids: Sequence[str]) -> list[Table]:
-    """Tabulate the top features of the best few of these evaluations, if the suite ranks any."""
-    sql, table = (_PROBING, _probing) if suite == "probing" else (_PREFERENCE, _preference)
-    runs = store.select(_BEST_RUNS, list(eval_ids)) if eval_ids else []
-    return [table(row["run"], store.select(sql, row["eval_id"])) for row in runs]
+    """Tabulate the features that these evaluations have found, if the suite ranks any."""
+    if suite == "preference":
+        runs = store.select(_BEST_RUNS, list(eval_ids))
+        return [_preference(row["run"], store.select(_PREFERENCE, row["eval_id"])) for row in runs]
+    rows = store.select(_BEST_OF_LABELS, list(eval_ids))
+    return [_best_of_labels(rows)] if rows else []
 
 
 def preference_labels(store: Store) -> list[Table]:
@@ -127,11 +160,9 @@ def preference_labels(store: Store) -> list[Table]:
 
 
 def best_feature(store: Store, eval_ids: Sequence[str]) -> tuple[str, int] | None:
-    """Name the best of these runs on probing, and its label feature with the highest AUC."""
-    runs = store.select(_BEST_RUNS, list(eval_ids)) if eval_ids else []
-    rows = store.select(_PROBING, runs[0]["eval_id"]) if runs else []
-    best = max(rows, key=lambda row: row["auc"], default=None)
-    return (best["run"], best["feature"]) if best else None
+    """Of the labels' best features in these evaluations, name the run and feature to steer."""
+    rows = _steerable(store.select(_BEST_OF_LABELS, list(eval_ids)))
+    return (rows[0]["run"], rows[0]["feature"]) if rows else None
 
 
 def describe_feature(store: Store, run_key: str, feature: int) -> list[Table]:

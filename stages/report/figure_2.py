@@ -19,6 +19,7 @@ ORDER BY suite, protocol, variant, control, metric
 _HEADLINE = ("denoising", "coupling n_parents=10")
 _CONTROLS = {
     "raw": ("floor: raw activations", ":"),
+    "raw_pooled": ("raw activations, pooled", (0, (5, 2, 1, 2, 1, 2))),
     "bayes": ("ceiling: Bayes posterior", "--"),
     "mean": ("floor: the data's mean as the only atom", "-."),
 }
@@ -26,6 +27,14 @@ _CONTROLS = {
 
 def _controls(rows: list[Row], metric: str) -> dict[str, float]:
     return {r["control"]: r["mean"] for r in rows if not r["variant"] and r["metric"] == metric}
+
+
+def _pooled(axes: Axes, x: int, best: Row, rows: list[Row]) -> None:
+    """Mark, above a per-token variant's bar, what pooling its code scores."""
+    for row in rows:
+        same = (row["variant"], row["metric"]) == (best["variant"], best["metric"])
+        if same and row["control"] == "pooled":
+            axes.plot(x, row["mean"], "s", mfc="white", mec="black", ms=5, label="its code, pooled")
 
 
 def _bars(axes: Axes, denoising: list[Row], coupling: list[Row]) -> None:
@@ -45,12 +54,13 @@ def _bars(axes: Axes, denoising: list[Row], coupling: list[Row]) -> None:
             text = drawable(f"{row['mean']:.2f}  {' '.join(words)}")
             box = {"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 1}
             axes.text(x, 0.02, text, rotation=90, ha="center", va="bottom", size=6.5, bbox=box)
+            _pooled(axes, x, row, rows)
         right = left + len(best) - 1
         for control, value in _controls(rows, metric).items():
             if control in _CONTROLS:
                 label, dashes = _CONTROLS[control]
                 ends = left - 0.5, right + 0.5
-                axes.plot(ends, (value, value), dashes, color=CONTROL_COLOUR, label=label)
+                axes.plot(ends, (value, value), ls=dashes, color=CONTROL_COLOUR, label=label)
         size = "{steps:,} steps, d_sae {d_sae}".format(**trained[0]) if trained else ""
         ticks[(left + right) / 2] = f"{name}\n{drawable(rows[0]['data'])}\n{size}"
         left = right + 2
@@ -94,7 +104,8 @@ def _figure(rows: list[Row]) -> Figure:
         Line2D([], [], color=style.colour, marker=style.marker, ls="", label=drawable(style.label))
         for style in figures.best_variants(rows)
     ]
-    lines = [*bars.get_legend_handles_labels()[0], *traces.get_legend_handles_labels()[0]]
+    labelled = [*bars.get_legend_handles_labels()[0], *traces.get_legend_handles_labels()[0]]
+    lines = list({line.get_label(): line for line in labelled}.values())
     seeds = sorted({row["seeds"] for row in rows if row["variant"]})
     count = " to ".join(map(str, dict.fromkeys([seeds[0], seeds[-1]])))
     title = f"Means over {count} seed(s); whiskers span the seeds"

@@ -22,6 +22,16 @@ from stages.table import Table
 
 TIERS = {"semantic": "#009E73", "mixed": "#BBBBBB", "length_spurious": "#D55E00"}
 LINES = {"raw": "--", "prior": ":"}
+MARKERS = {
+    "pooled": "s",
+    "pooled_tuned": "D",
+    "concat": "P",
+    "last_token": ">",
+    "shuffled": "o",
+    "untrained": "v",
+}
+CONTROL_CURVES = {"untrained": ":", "pooled": (0, (2, 2))}
+"""The dashes of the dictionaries' controls that have a curve. The rest are in the bars alone."""
 MOST_TASKS = 60
 
 
@@ -36,7 +46,7 @@ def _bars(axes: Axes, entries: list[Series], metric: str, label: str, base: floa
                 style, text = LINES.get(row["control"], "-."), f"{e.label}: {mean:.3f}"
                 axes.axvline(mean, color=CONTROL_COLOUR, ls=style, lw=1, label=text)
             elif y is not None and e.control:
-                marker = "s" if e.control == "pooled" else "o"
+                marker = MARKERS.get(e.control, "o")
                 axes.plot(mean, y, marker, mfc="white", mec="black", ms=5, label=e.control)
             elif y is not None:
                 axes.barh(y, mean - base, 0.7, base, xerr=whisker(row), color=e.style.colour)
@@ -49,7 +59,7 @@ def _bars(axes: Axes, entries: list[Series], metric: str, label: str, base: floa
 def _legend(axes: Axes) -> None:
     handles, labels = axes.get_legend_handles_labels()
     unique = dict(zip(labels, handles, strict=True))
-    axes.legend(unique.values(), unique, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
+    axes.legend(unique.values(), unique, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4)
 
 
 def _curves(axes: Axes, entries: list[Series]) -> None:
@@ -61,14 +71,16 @@ def _curves(axes: Axes, entries: list[Series]) -> None:
         colour = e.style.colour
         if not e.variant:
             axes.plot(x, mean, ls=LINES.get(e.label, "-."), color=colour, label=e.label)
-        elif e.control:
-            axes.plot(x, mean, ":", color=colour, lw=0.9)
-        else:
+        elif e.control in CONTROL_CURVES:
+            axes.plot(x, mean, ls=CONTROL_CURVES[e.control], color=colour, lw=0.9)
+        elif not e.control:
             dashes = DASHES[seen.count(e.style) % len(DASHES)]
             axes.plot(x, mean, ls=dashes, marker=e.style.marker, ms=4, color=colour, label=e.label)
             axes.fill_between(x, low, high, color=colour, alpha=0.2, lw=0)
             seen.append(e.style)
-    axes.plot([], [], ":", color=CONTROL_COLOUR, lw=0.9, label="untrained")
+    for control, style in CONTROL_CURVES.items():
+        if any(e.control == control for e in entries):
+            axes.plot([], [], ls=style, color=CONTROL_COLOUR, lw=0.9, label=control)
     axes.set_xscale("log", base=2)
     budgets = sorted({row["budget"] for e in entries for row in e.where("auc")})
     axes.set_xticks(budgets, map(str, budgets))
