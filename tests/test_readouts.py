@@ -139,20 +139,23 @@ def test_probing_finds_the_labels_and_reads_the_texts_once(cli, save, monkeypatc
     ]
     first = cli("eval", "probing", "topk", *data)
     assert "1 rows without text" in first.err
-    assert "Each label's best feature in topk" in first.out
+    assert "Each label's best feature" in first.out
     monkeypatch.setattr(LanguageModel, "capture", lambda *_: pytest.fail("a second forward pass"))
     second = cli("eval", "probing", "mlc", "txc-base", *data)
     assert "texts are under the window of 5 tokens" in second.err
-    assert "Difference from the TopK SAE" in second.out and "[red]$x$" in second.out
+    assert "pooled" in second.out and "[red]$x$" in second.out
 
     found = scores(cli, "metric = 'auc_bar' AND task IS NULL")
-    assert len(found) == 7 and found[None, "raw"] > 0.9 and found["topk", None] > 0.8
+    assert len(found) == 12 and found[None, "raw"] > 0.9 and found["topk", None] > 0.8
     curve = cli.sql(
         "SELECT avg(value) AS auc FROM leaderboard WHERE run = 'topk' AND control IS NULL "
         "AND task IS NOT NULL AND budget >= 5 GROUP BY budget ORDER BY budget"
     )
     assert found["topk", None] == pytest.approx(np.trapezoid([r["auc"] for r in curve]) / 7)
     assert {row["task"] for row in cli.sql("FROM probe_features WHERE rank = 1")} == set(WORDS)
+    shown = cli("eval", "probing", *data).out.split("Each label's best feature")[1].splitlines()
+    for best in cli.sql("SELECT task, max(auc) AS auc FROM probe_features GROUP BY task"):
+        assert f"{best['auc']:.3f}" in next(s for s in shown if s.startswith(best["task"]))
 
 
 def test_a_texts_feature_is_the_mean_code_of_its_last_32_tokens(cli, save, models):
@@ -238,9 +241,8 @@ def test_backtracking_finds_a_planted_cue_beside_its_controls(cli):
         (None, "prior"),
         (None, "raw"),
         ("topk", None),
-        ("topk", "pooled"),
-        ("txc-base", None),
-        ("txc-base", "shuffled"),
+        *(("topk", control) for control in ("pooled", "pooled_tuned", "concat", "untrained")),
+        *(("txc-base", control) for control in (None, "shuffled", "untrained")),
     }
     flags = [s["is_backtracking"] for row in traces() for s in row["sentences"][2:]]
     assert found[None, "prior"] == pytest.approx(np.mean(flags))
@@ -390,7 +392,8 @@ def test_a_partial_panel_says_so_and_the_full_one_has_38_tasks(cli, hub):
 def test_the_same_rows_under_two_names_make_one_board(cli, save):
     cli("eval", "probing", "topk", "--data", save(labelled(), "a.jsonl"))
     shown = cli("eval", "probing", "txc-base", "--data", save(labelled(), "b.jsonl")).out
-    assert shown.count("control: raw") == 1 and "Difference from the TopK SAE" in shown
+    assert shown.count("control: raw") == 1
+    assert cli.sql("SELECT DISTINCT data FROM verdicts") == [{"data": "b.jsonl"}]
     assert cli.sql("SELECT DISTINCT data FROM leaderboard") == [{"data": "b.jsonl"}]
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +13,18 @@ from tempbench.dictionaries import Dictionary
 from tempbench.errors import require
 from tempbench.evals.description import Column, Description, Metric
 from tempbench.evals.detection import Folds
-from tempbench.evals.encoding import shuffled
+from tempbench.evals.encoding import (
+    POOLED_POSITIONS,
+    batches,
+    encode_tokens,
+    shuffled,
+    sparse_rows,
+    stacked,
+)
+from tempbench.evals.rivals import Recent, concat_choices, is_per_token, pooled_choices, widths
 from tempbench.evals.suite import NoSettings, Result, Source, Suite, open_source
+from tempbench.evals.validation import Candidates
+from tempbench.metrics.probes import Places
 from tempbench.metrics.splits import SEED
 
 DESCRIPTION = Description(
@@ -29,6 +41,10 @@ DESCRIPTION = Description(
         "raw": "The same probe on the activation `offset` tokens before the sentence.",
         "pooled": "A per-token code's peak over the six tokens that end at the offset.",
         "shuffled": "The code of each window with its positions reordered, probed afresh.",
+        "pooled_tuned": "A per-token code's mean or maximum over up to 32 tokens. Each fold "
+        "chooses which, and the width, on its training questions.",
+        "concat": "A per-token code's last tokens side by side, over a compared window.",
+        "untrained": "The same dictionary before its first training step.",
     },
     note="Windows end 8 tokens before the sentence, unless `offset` is set. `pooled` takes a "
     "per-token code's peak over the six tokens that end there. `shuffled` reorders each window.",
@@ -39,6 +55,7 @@ DESCRIPTION = Description(
 SPAN = 6
 """Positions that the paper looks at before a sentence: offsets −13 to −8."""
 BATCH = 128
+HEADLINE = 8
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,14 @@ def sentence_codes(dictionary: Dictionary, windows: Tensor, pooled: bool = False
     return codes.amax(1) if pooled else codes[:, -1]
 
 
+def _features(dictionary: Dictionary, data: Traces, control: str | None = None) -> Iterator[Tensor]:
+    c, generator = dictionary.config, torch.Generator().manual_seed(SEED)
+    for windows in data.windows(c.layers, c.window):
+        if control == "shuffled":
+            windows = shuffled(windows[:, -c.window :], generator)
+        yield sentence_codes(dictionary, windows, control == "pooled")
+
+
 @torch.no_grad()
 def evaluate(
     dictionary: Dictionary,
@@ -98,22 +123,67 @@ def evaluate(
     untrained: Dictionary | None = None,
 ) -> Result:
     """Probe the code before each sentence, and beside it a pooled or a shuffled one."""
-    c, generator = dictionary.config, torch.Generator().manual_seed(SEED)
-
-    def features(control: str | None) -> Iterator[Tensor]:
-        for windows in data.windows(c.layers, c.window):
-            if control == "shuffled":
-                windows = shuffled(windows[:, -c.window :], generator)
-            yield sentence_codes(dictionary, windows, control == "pooled")
-
-    control = "shuffled" if c.window > 1 else "pooled"
-    return data.folds.score(features(None), {control: features(control)}, headline=8)
+    control = "shuffled" if dictionary.config.window > 1 else "pooled"
+    beside = {control: _features(dictionary, data, control)}
+    return data.folds.score(_features(dictionary, data), beside, HEADLINE)
 
 
 def controls(data: Traces, layer: int = 0, config: NoSettings = NoSettings()) -> Result:
     return data.folds.baselines(windows[:, -1] for windows in data.windows([layer]))
 
 
+def _rivals(dictionary: Dictionary, data: Traces, windows: Sequence[int]) -> dict[str, Candidates]:
+    """A per-token code's rivals. Each token that a sentence looks back on is encoded once."""
+    named = {"pooled": [f"maximum over {SPAN}"], "pooled_tuned": pooled_choices(windows)}
+    if concat := concat_choices(windows):
+        named["concat"] = concat
+    choices, reach = set().union(*named.values()), max(widths(windows))
+    lasts: list[Places] = []
+
+    def needed() -> Iterator[Tensor]:
+        rows = open_source(data.activations, dictionary.config.layers, len(data.ends)).rows()
+        for ends, row in zip(data.ends, rows, strict=True):
+            if len(ends):
+                own = np.array(ends) - 1
+                places = np.unique((own[:, None] - np.arange(reach)).clip(min=0))
+                lasts.append(np.searchsorted(places, own))
+                yield row.x[places]
+
+    def block(batch: list[Tensor]) -> dict[str, Any]:
+        codes, starts, _ = encode_tokens(dictionary, batch)
+        own = lasts[-len(batch) :]
+        starts = np.repeat(starts, [len(sentences) for sentences in own])
+        recent = Recent(abs(codes), starts, starts + np.concatenate(own))
+        return {choice: recent.view(choice) for choice in choices}
+
+    views = stacked(map(block, batches(needed(), POOLED_POSITIONS)))
+    return {name: {choice: views[choice] for choice in own} for name, own in named.items()}
+
+
+@torch.no_grad()
+def compare(
+    dictionary: Dictionary,
+    data: Traces,
+    windows: Sequence[int] = (),
+    untrained: Dictionary | None = None,
+) -> Result:
+    """Score the controls that a verdict needs. `windows` are those that are being compared."""
+    folds, c = data.folds, dictionary.config
+    sides: dict[str | None, Candidates] = {None: {None: sparse_rows(_features(dictionary, data))}}
+    if is_per_token(c):
+        sides.update(_rivals(dictionary, data, windows).items())
+    if c.window > 1:
+        sides["shuffled"] = {None: sparse_rows(_features(dictionary, data, "shuffled"))}
+    if untrained is not None:
+        sides["untrained"] = {None: sparse_rows(_features(untrained, data))}
+    return folds.compare(sides, (None, "pooled", "shuffled"), HEADLINE)
+
+
 SUITE = Suite(
-    description=DESCRIPTION, version=1, config=NoSettings, evaluate=evaluate, controls=controls
+    description=DESCRIPTION,
+    version=1,
+    config=NoSettings,
+    evaluate=evaluate,
+    controls=controls,
+    compare=compare,
 )

@@ -1,16 +1,22 @@
 """What the two detection suites share: probes for a behaviour, scored on unseen questions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tempbench.errors import require
 from tempbench.evals.encoding import sparse_rows
 from tempbench.evals.suite import Resamples, Result, Score
+from tempbench.evals.validation import Candidates, screen, validation_task
 from tempbench.metrics.bootstrap import known_mean, resampled
-from tempbench.metrics.probes import Floats, fit_probes, pr_auc, roc_auc
+from tempbench.metrics.probes import Floats, Task, fit_probes, pr_auc, roc_auc
 from tempbench.metrics.splits import FOLDS, SEED, grouped_folds
+from tempbench.metrics.verdict import Comparison
 from tempbench.progress import bar, log
 
 BUDGETS = (1, 2, 4, 8, 16, 32)
@@ -62,16 +68,22 @@ class Folds:
                 for fold, value in enumerate(values, 1):
                     yield Score(metric.__name__, value, None, budget, control, f"fold {fold}")
 
-    def _resamples(self, decisions: list[Floats], budget: int) -> Resamples:
+    @cached_property
+    def _draws(self) -> tuple[NDArray[Any], NDArray[np.int16]]:
+        """The questions that are tested, and how often each draw takes each of them."""
         names = np.unique(self.groups[np.concatenate([fold.test for fold in self.folds])])
-        counts, values = resampled(len(names)), []
+        return names, resampled(len(names))
+
+    def _resamples(self, decisions: list[Floats], budget: int) -> Resamples:
+        """`decisions` holds, for each fold, those of the budget's probe (held-out rows,)."""
+        (names, counts), values = self._draws, []
         for (labels, _, test), own in zip(self.folds, decisions, strict=True):
             weights = counts[:, np.searchsorted(names, self.groups[test])]
-            values.append(pr_auc(labels[test], own[BUDGETS.index(budget)], weights))
+            values.append(pr_auc(labels[test], own, weights))
         return Resamples("pr_auc", budget, "questions", len(names), known_mean(values, 0))
 
     def score(
-        self, features: Iterable[Tensor], controls: dict[str, Iterable[Tensor]], headline: int
+        self, features: Iterable[Tensor], controls: Mapping[str, Iterable[Tensor]], headline: int
     ) -> Result:
         """Probe a dictionary's features and its controls', given as rows or blocks of rows."""
         own = self._decisions(features)
@@ -79,7 +91,48 @@ class Folds:
         for control, blocks in controls.items():
             scores += self._scores(self._decisions(blocks), control)
         details = {"rows": len(self.groups), "folds": len(self.folds)}
-        return Result(scores, [self._resamples(own, headline)], details=details)
+        resamples = self._resamples([each[BUDGETS.index(headline)] for each in own], headline)
+        return Result(scores, [resamples], details=details)
+
+    def _comparison(self, control: str | None, decisions: list[Floats], budget: int) -> Comparison:
+        pairs = zip(self.folds, decisions, strict=True)
+        value = float(np.mean([pr_auc(fold.labels[fold.test], own) for fold, own in pairs]))
+        *_, unit, units, draws = self._resamples(decisions, budget)
+        return Comparison(None, control, "pr_auc", budget, value, None, unit, units, draws)
+
+    @cached_property
+    def _validations(self) -> list[Task]:
+        return [validation_task(fold, self.groups) for fold in self.folds]
+
+    def compare(
+        self, sides: Mapping[str | None, Candidates], scored: Collection[str | None], headline: int
+    ) -> Result:
+        """Give the comparisons of the prior and of each side, and the scores of the new sides.
+
+        `scored` names those that `score` has given. Each fold chooses among a side's candidates
+        on its own training questions.
+        """
+        constant = [np.zeros(len(fold.test)) for fold in self.folds]
+        result = Result([], comparisons=[self._comparison("prior", constant, headline)])
+        for control, candidates in bar("probes", len(sides), "controls", sides.items()):
+            budgets = (headline,) if control in scored else BUDGETS
+            choices, validations, decisions = [], [], []
+            for fold, inner in zip(self.folds, self._validations, strict=True):
+                choices.append(screen(candidates, inner, headline, pr_auc))
+                features = candidates[choices[-1]]
+                [tried] = fit_probes(features, inner, [headline], SEED, MAX_ITER).decisions
+                validations.append(pr_auc(inner.labels[inner.test], tried))
+                decisions.append(fit_probes(features, fold, budgets, SEED, MAX_ITER).decisions)
+            if control not in scored:
+                result.scores += self._scores(decisions, control)
+            [(choice, count)] = Counter(choices).most_common(1)
+            if count < len(choices):
+                choice = f"{choice}, in {count} of {len(choices)} folds"
+            at_headline = [own[budgets.index(headline)] for own in decisions]
+            found = self._comparison(control, at_headline, headline)
+            validation = float(np.mean(validations))
+            result.comparisons.append(found._replace(validation=validation, choice=choice))
+        return result
 
     def baselines(self, activations: Iterable[Tensor]) -> Result:
         """The class prior, and the same probes on raw activations."""

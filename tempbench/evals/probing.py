@@ -1,6 +1,6 @@
 """The `probing` suite: how well a few features tell a text's class (section 5.1, appendix C)."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +8,12 @@ import numpy as np
 import torch
 
 from tempbench.dictionaries import Dictionary
-from tempbench.errors import require
 from tempbench.evals.description import Column, Description, Metric
-from tempbench.evals.encoding import count_short, encode_each, filled, sparse_rows
+from tempbench.evals.encoding import count_short, sparse_rows
+from tempbench.evals.labelled_texts import FEWEST as FEWEST
+from tempbench.evals.labelled_texts import FRAME as FRAME
+from tempbench.evals.labelled_texts import LabelledTexts as LabelledTexts
+from tempbench.evals.rivals import LAST_TOKEN, is_per_token, pooled_choices
 from tempbench.evals.suite import (
     Example,
     NoSettings,
@@ -18,15 +21,14 @@ from tempbench.evals.suite import (
     Resamples,
     Result,
     Score,
-    Source,
     Suite,
     open_source,
 )
-from tempbench.metrics.bootstrap import known_mean, resampled
+from tempbench.evals.validation import Candidates, screen, validation_task
+from tempbench.metrics.bootstrap import DRAWS, known_mean, resampled
 from tempbench.metrics.probes import Floats, Probes, Task, auc_bar, fit_probes, roc_auc
-from tempbench.metrics.splits import hold_out, one_vs_rest
-from tempbench.progress import bar, log
-from tempbench.sparse.pooling import window_mean
+from tempbench.metrics.verdict import Comparison, mean_over_tasks
+from tempbench.progress import bar
 
 DESCRIPTION = Description(
     name="probing",
@@ -44,88 +46,22 @@ DESCRIPTION = Description(
     controls={
         "raw": "The same probe on the text's mean activation.",
         "untrained": "The same dictionary before its first training step.",
+        "pooled": "A per-token code's mean or maximum over the text's last w tokens. Each task "
+        "chooses which, and w, on its training texts. There is no `concat`, since tokens side by "
+        "side mean nothing once a text is averaged.",
+        "last_token": "A per-token code at the text's last token alone.",
+        "shuffled": "The code of each window with its positions reordered, probed afresh.",
     },
     note="Means over tasks. auc_bar spans 5 to 640 features.",
     recipe="paper-probing",
     order=40,
 )
 BUDGETS = (1, 5, 10, 20, 40, 80, 160, 320, 640)
-FRAME = 32
-"""A text's last positions, over which its codes are averaged."""
-FEWEST = 3
-"""Rows that a class needs on each side of the split."""
+SCREENING_BUDGET = 20
+VALIDATION_BUDGETS = (5, 20, 80)
+"""The mean AUC at these budgets stands in for auc_bar on the validation split."""
 EXAMPLES = 3
 ALL_TASKS = "all tasks"
-
-
-class LabelledTexts:
-    """Activations on texts that have one label each. Each label is a task, against the others.
-
-    Texts of one group stay on one side of the split, unless `held_out` gives the split. With
-    `positive`, that label against the rest is the only task, on all rows. `texts` are for
-    examples, and `prefix` goes before each task's name.
-    """
-
-    def __init__(
-        self,
-        activations: Source,
-        labels: Sequence[Any],
-        groups: Sequence[Any] | None = None,
-        *,
-        held_out: Sequence[bool] | None = None,
-        positive: str | None = None,
-        texts: Sequence[str] | None = None,
-        name: str = "the texts",
-        prefix: str = "",
-    ) -> None:
-        self.activations, self.positive, self.texts, self.name = activations, positive, texts, name
-        self.classes = np.asarray(labels).astype(str)
-        self.groups = np.arange(len(labels)) if groups is None else np.asarray(groups)
-        require(
-            len(labels) and self.classes.shape == self.groups.shape == (len(labels),),
-            f"{name} needs one label, and one group if any, for each text.",
-        )
-        self.held_out = (
-            hold_out(self.classes, self.groups) if held_out is None else np.array(held_out)
-        )
-        names = self._usable_classes()
-        self.tasks: dict[str, Task] = {}
-        if positive is None:
-            self.tasks = {prefix + n: one_vs_rest(self.classes, self.held_out, n) for n in names}
-        else:
-            rows = np.flatnonzero(~self.held_out), np.flatnonzero(self.held_out)
-            self.tasks[name if prefix else positive] = Task(self.classes == positive, *rows)
-
-    def _usable_classes(self) -> list[str]:
-        name, names = self.name, sorted(set(self.classes.tolist()))
-        require(
-            len(names) > 1,
-            f"{name} has only one class, {names[0]}. A probe needs two: check --label-column.",
-        )
-        train, test = (Counter(self.classes[side]) for side in (~self.held_out, self.held_out))
-        usable = [n for n in names if min(train[n], test[n]) >= FEWEST]
-        rare = [f"{n[:40]} ({train[n]} and {test[n]})" for n in names if n not in usable]
-        cause = (
-            f"{name}: a class needs {FEWEST} training and {FEWEST} held-out rows, from different "
-            f"groups. Too few for {len(rare):,} of {len(names):,}: {', '.join(rare[:8]) or 'none'}."
-        )
-        require(len(usable) > 1, f"{cause} Add rows or groups, or check --label-column.")
-        if rare:
-            log.warning("%s They get no task, and serve only as negatives.", cause)
-        if len({n.casefold() for n in names}) < len(names):
-            log.warning("%s has labels that differ only in case. Each is its own class.", name)
-        return usable
-
-    def frames(self, layers: Sequence[int]) -> Iterator[torch.Tensor]:
-        """The last activations (positions, width) of each text."""
-        rows = open_source(self.activations, layers, len(self.classes)).rows()
-        return (row.x[-FRAME:] for row in bar(self.name, len(self.classes), "texts", rows))
-
-    def pooled(self, dictionary: Dictionary) -> Any:
-        """A sparse array (texts, latents) of the mean code over each text's windows."""
-        c = dictionary.config
-        frames = (filled(x, c.window) for x in self.frames(c.layers))
-        return sparse_rows(map(window_mean, encode_each(dictionary, frames)))
 
 
 Data = LabelledTexts | Sequence[LabelledTexts]
@@ -139,11 +75,16 @@ class _Probed(NamedTuple):
     """(budgets,)"""
 
 
+def _probe_task(source: LabelledTexts, name: str, features: Any) -> _Probed:
+    task = source.tasks[name]
+    probes = fit_probes(features, task, BUDGETS)
+    aucs = [roc_auc(task.labels[task.test], decisions) for decisions in probes.decisions]
+    return _Probed(source, name, probes, np.array(aucs))
+
+
 def _probe(source: LabelledTexts, features: Any) -> Iterator[_Probed]:
-    for name, task in bar("probes", len(source.tasks), "tasks", source.tasks.items()):
-        probes = fit_probes(features, task, BUDGETS)
-        aucs = [roc_auc(task.labels[task.test], decisions) for decisions in probes.decisions]
-        yield _Probed(source, name, probes, np.array(aucs))
+    for name in bar("probes", len(source.tasks), "tasks", source.tasks):
+        yield _probe_task(source, name, features)
 
 
 def _headline(results: list[_Probed]) -> list[_Probed]:
@@ -162,6 +103,22 @@ def _scores(results: list[_Probed], control: str | None = None) -> Iterator[Scor
             yield Score("auc", auc, task, budget, control)
 
 
+class _Rows:
+    """The bootstrap's draws of one dataset's held-out rows, or of their groups."""
+
+    def __init__(self, source: LabelledTexts) -> None:
+        self._names = np.unique(source.groups[source.held_out])
+        self.units = len(self._names)
+        self.unit = "held-out rows" if self.units == source.held_out.sum() else "held-out groups"
+        self._counts = resampled(self.units)
+
+    def aucs(self, result: _Probed) -> Floats:
+        """A task's AUCs (budgets, draws)."""
+        labels, _, test = result.source.tasks[result.name]
+        weights = self._counts[:, np.searchsorted(self._names, result.source.groups[test])]
+        return np.stack([roc_auc(labels[test], d, weights) for d in result.probes.decisions])
+
+
 def _resamples(results: list[_Probed]) -> list[Resamples]:
     """Resample the tasks of several datasets. One dataset has too few, so resample its rows."""
     results = _headline(results)
@@ -170,15 +127,9 @@ def _resamples(results: list[_Probed]) -> list[Resamples]:
         unit, units = "tasks", len(results)
         aucs = np.stack([r.aucs for r in results], 1) @ resampled(units).T / units
     else:
-        names = np.unique(source.groups[source.held_out])
-        units = len(names)
-        unit = "held-out rows" if units == source.held_out.sum() else "held-out groups"
-        counts, each = resampled(units), []
-        for r in results:
-            labels, _, test = source.tasks[r.name]
-            weights = counts[:, np.searchsorted(names, source.groups[test])]
-            each.append(np.stack([roc_auc(labels[test], d, weights) for d in r.probes.decisions]))
-        aucs = known_mean(each, 0)
+        rows = _Rows(source)
+        unit, units = rows.unit, rows.units
+        aucs = known_mean([rows.aucs(r) for r in results], 0)
     return [
         Resamples("auc_bar", None, unit, units, auc_bar(aucs[1:], BUDGETS[1:])),
         Resamples("auc", BUDGETS[1], unit, units, aucs[1]),
@@ -194,10 +145,11 @@ def _ranked(result: _Probed, features: Any) -> Iterator[RankedFeature]:
             yield RankedFeature(result.name, int(feature), rank, float(delta), auc)
 
 
-def _examples(result: _Probed, features: Any) -> Iterator[Example]:
-    """The strongest held-out texts of the task's first feature that rises with its label."""
-    source = result.source
-    for feature in result.probes.features[result.probes.deltas > 0][:1].tolist():
+def _examples(result: _Probed, ranked: list[RankedFeature], features: Any) -> Iterator[Example]:
+    """The strongest held-out texts of a task's first rising feature, and of its best by AUC."""
+    source, rising = result.source, [own for own in ranked if own.delta > 0]
+    best = sorted(ranked, key=lambda own: -(own.auc or 0))
+    for feature in dict.fromkeys(own.feature for own in rising[:1] + best[:1]):
         values = features[:, [feature]].toarray()[:, 0] * source.held_out
         for rank, row in enumerate(np.argsort(-values, kind="stable")[:EXAMPLES], 1):
             if source.texts and values[row] > 0:
@@ -222,8 +174,9 @@ def evaluate(
         features = source.pooled(dictionary)
         for task in _probe(source, features):
             probed.append(task)
-            result.ranked_features += _ranked(task, features)
-            result.ranked_examples += _examples(task, features)
+            ranked = list(_ranked(task, features))
+            result.ranked_features += ranked
+            result.ranked_examples += _examples(task, ranked, features)
     result.scores += _scores(probed)
     result.resamples = _resamples(probed)
     if untrained is not None:
@@ -245,6 +198,92 @@ def controls(data: Data, layer: int = 0, config: NoSettings = NoSettings()) -> R
     return Result(list(_scores(probed, "raw")))
 
 
+def _sides(
+    dictionary: Dictionary,
+    source: LabelledTexts,
+    windows: Sequence[int],
+    untrained: Dictionary | None,
+) -> Iterator[tuple[str | None, Candidates]]:
+    yield None, {None: source.pooled(dictionary)}
+    if is_per_token(dictionary.config):
+        choices = pooled_choices([window for window in windows if window <= FRAME])
+        views = source.recent(dictionary, [LAST_TOKEN, *choices])
+        yield "last_token", {None: views.pop(LAST_TOKEN)}
+        yield "pooled", views
+    if dictionary.config.window > 1:
+        yield "shuffled", {None: source.pooled(dictionary, shuffle=True)}
+    if untrained is not None:
+        yield "untrained", {None: source.pooled(untrained)}
+
+
+def _validate(features: Any, task: Task) -> float:
+    decisions = fit_probes(features, task, VALIDATION_BUDGETS).decisions
+    return float(np.mean([roc_auc(task.labels[task.test], own) for own in decisions]))
+
+
+def _mean(results: list[_Probed], comparisons: list[Comparison]) -> Comparison:
+    """The headline over tasks, with draws of the same units as those of `_resamples`."""
+    headline = _headline(results)
+    names = {r.name for r in headline}
+    tasks = [own for own in comparisons if own.task in names]
+    mean = mean_over_tasks(tasks)
+    if all(r.source is headline[0].source for r in headline):
+        return mean
+    draws = resampled(len(tasks)) @ np.array([own.value for own in tasks]) / len(tasks)
+    return mean._replace(unit="tasks", units=len(tasks), draws=draws)
+
+
+@torch.no_grad()
+def compare(
+    dictionary: Dictionary,
+    data: Data,
+    windows: Sequence[int] = (),
+    untrained: Dictionary | None = None,
+) -> Result:
+    """Score the controls that a verdict needs. `windows` are those that are being compared."""
+    probed: dict[str | None, list[_Probed]] = defaultdict(list)
+    compared: dict[str | None, list[Comparison]] = defaultdict(list)
+    for source in _datasets(data):
+        rows = _Rows(source)
+        inner = {name: validation_task(task, source.groups) for name, task in source.tasks.items()}
+        for control, candidates in _sides(dictionary, source, windows, untrained):
+            for name, task in bar("probes", len(inner), "tasks", inner.items()):
+                choice = screen(candidates, task, SCREENING_BUDGET, roc_auc)
+                probed[control].append(own := _probe_task(source, name, candidates[choice]))
+                compared[control].append(
+                    Comparison(
+                        task=name,
+                        control=control,
+                        metric="auc_bar",
+                        budget=None,
+                        value=float(auc_bar(own.aucs[1:], BUDGETS[1:])),
+                        validation=_validate(candidates[choice], task),
+                        unit=rows.unit,
+                        units=rows.units,
+                        draws=auc_bar(rows.aucs(own)[1:], BUDGETS[1:]),
+                        choice=choice,
+                    )
+                )
+    result = Result([])
+    for control, tasks in compared.items():
+        if len(tasks) > 1:
+            result.comparisons += tasks
+        result.comparisons.append(_mean(probed[control], tasks))
+        if control not in (None, "untrained"):
+            result.scores += _scores(probed[control], control)
+    result.comparisons += [
+        own._replace(control="prior", value=0.5, validation=None, draws=np.full(DRAWS, 0.5))
+        for own in result.comparisons
+        if own.control is None
+    ]
+    return result
+
+
 SUITE = Suite(
-    description=DESCRIPTION, version=1, config=NoSettings, evaluate=evaluate, controls=controls
+    description=DESCRIPTION,
+    version=1,
+    config=NoSettings,
+    evaluate=evaluate,
+    controls=controls,
+    compare=compare,
 )

@@ -1,6 +1,7 @@
 """The simple rivals of a window: a per-token code pooled over its last tokens, or side by side."""
 
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,43 @@ class History:
             return self._pool(kind, width)
         parts = [self._earlier(self.features, distance) for distance in range(width)]
         return sparse.hstack(parts, "csr") if sparse.issparse(parts[0]) else np.hstack(parts)
+
+
+class Recent:
+    """Like `History` for a CSR array, but seen only from some tokens, and at only their cost.
+
+    `lasts` (rows,) gives those tokens, and `starts` (rows,) where their sequences start.
+    """
+
+    def __init__(
+        self, features: Matrix, starts: NDArray[np.int64], lasts: NDArray[np.int64]
+    ) -> None:
+        self._earlier = cache(lambda distance: features[np.maximum(lasts - distance, starts)])
+        self._pools: dict[tuple[str, int, int], Matrix] = {}
+
+    def _pool(self, kind: str, nearest: int, width: int) -> Matrix:
+        if width == 1:
+            return self._earlier(nearest)
+        if (key := (kind, nearest, width)) not in self._pools:
+            half = 1 << (width - 1).bit_length() - 1
+            near, far = (
+                self._pool(kind, nearest, half),
+                self._pool(kind, nearest + half, width - half),
+            )
+            self._pools[key] = near + far if kind == "mean" else near.maximum(far)
+        return self._pools[key]
+
+    def view(self, choice: str) -> Matrix:
+        """The features (rows, width) of a choice from `pooled_choices` or `concat_choices`."""
+        kind, width = choice.split()[0], int(choice.split()[-1])
+        if kind == "mean":
+            return self._pool(kind, 0, width) / np.float32(width)
+        if kind == "maximum":
+            return self._pool(kind, 0, width)
+        return sparse.hstack([self._earlier(distance) for distance in range(width)], "csr")
+
+
+LAST_TOKEN = "the last 1"
 
 
 def pooled_choices(windows: Collection[int]) -> list[str]:

@@ -48,15 +48,26 @@ class Moments:
         sums = self.products[0]
         return self.products - sums.outer(sums) / sums[0]
 
-    def ridge_r2(self, test: "Moments") -> Tensor:
-        """Fit a ridge regression with an intercept here, and return its R² (targets,) on `test`."""
+    def first(self, latents: int) -> "Moments":
+        """A copy that has only the first latents, with all the targets."""
+        kept = [*range(1 + latents), *range(self._y.start, len(self.products))]
+        part = Moments(latents, len(kept) - 1 - latents)
+        part.products = self.products[kept][:, kept]
+        return part
+
+    def ridge(self) -> tuple[Tensor, Tensor]:
+        """Fit a ridge regression: its intercept (targets,) and its weights (latents, targets)."""
         z, y, centred = self._z, self._y, self._centred()
         gram = centred[z, z] + RIDGE_ALPHA * torch.eye(len(centred[z]))
         weights = torch.linalg.solve(gram, centred[z, y])
         means = self.products[0] / self.products[0, 0]
-        intercept = means[y] - means[z] @ weights
+        return means[y] - means[z] @ weights, weights
+
+    def ridge_r2(self, test: "Moments") -> Tensor:
+        """Fit a ridge regression with an intercept here, and return its R² (targets,) on `test`."""
+        intercept, weights = self.ridge()
         # Column j turns a row (1, z, y) into the error on target j.
         errors = torch.cat([intercept[None], weights, -torch.eye(len(intercept))])
-        spread = test._centred().diagonal()[y]
+        spread = test._centred().diagonal()[self._y]
         unexplained = (errors * (test.products @ errors)).sum(0) / spread
         return torch.where(spread > 1e-9, 1 - unexplained, torch.nan)
