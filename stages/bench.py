@@ -75,6 +75,7 @@ class Bench:
         return self._store.root
 
     def _keys(self, named: Named | Sequence[Named] | None) -> list[str]:
+        require(named != [], "The list of runs is empty. Leave it out to take every run.")
         keys = []
         for item in as_list(named):
             if isinstance(item, Made):

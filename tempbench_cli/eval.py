@@ -32,6 +32,9 @@ def eval(
     model: Annotated[
         str | None, Option(help="Read another model of the same shape: alias, Hub id or folder.")
     ] = None,
+    layer: Annotated[
+        int | None, Option(metavar="L", help="For `tokens`: screen this layer's raw activations.")
+    ] = None,
     adapter: options.Adapter = None,
     assignments: options.Set = None,
     store: options.StoreOption = None,

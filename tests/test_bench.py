@@ -99,6 +99,15 @@ def test_an_own_class_has_seeds_and_an_edit_is_never_taken_for_finished(bench, c
     assert len({row["variant"] for row in cli.sql("FROM runs")}) == 2
 
 
+def test_a_loop_over_seeds_may_repeat_the_name_and_no_runs_is_not_all_runs(bench):
+    bench.cache("denoising", **TOY)
+    runs = [bench.train(own_class(1), name="mine", seed=seed, **QUICK) for seed in (1, 2, 1)]
+    assert runs[0].name == runs[2].name == "mine" != runs[1].name
+    assert bench.sql("FROM runs").variant.nunique() == 1
+    with pytest.raises(tempbench.InputError, match="empty"):
+        bench.eval("core", [])
+
+
 def with_config(default_scale):
     @dataclass(frozen=True, kw_only=True)
     class Config(tempbench.DictionaryConfig):

@@ -164,8 +164,11 @@ def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch, request):
         exec(code, names)
     if page == "README":
         demo = cli.sql("SELECT DISTINCT suite FROM leaderboard WHERE steps >= 1000")
-        assert {"core", "probing", "features"} <= {row["suite"] for row in demo}
-        assert Path("tempbench-report/figure-3.png").stat().st_size > 10_000
+        assert {"order", "core", "tokens", "features"} <= {row["suite"] for row in demo}
+        verdicts = cli.sql("FROM verdicts WHERE task IS NULL ORDER BY suite")
+        assert [row["suite"] for row in verdicts] == ["order", "tokens"]
+        assert verdicts[0]["answer"] == "window helps"
+        assert "window helps" in Path("tempbench-report/index.html").read_text()
 
 
 def test_the_manuals_recipe_and_rubric_load(cli):

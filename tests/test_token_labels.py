@@ -313,6 +313,19 @@ def test_eval_tokens_scores_computed_labels_and_a_file(cli, models, tmp_path):
     assert len([path for path in (cli.store / "readings").iterdir() if path.is_dir()]) == 1
 
 
+def test_with_no_runs_a_label_is_screened_on_raw_activations(cli, models, tmp_path):
+    command = "eval", "tokens", "--span-column", "spans", "--data", save(tmp_path, cats(60))
+    assert "--model" in cli.refused(*command)
+    assert "--layer" in cli.refused(*command, "--model", models())
+    said = cli(*command, "--model", models(), "--layer", 0).out
+    assert "cat: one token is enough" in said and "tones" in said
+    found = cli.sql("SELECT DISTINCT run, control FROM leaderboard ORDER BY control")
+    assert [tuple(row.values()) for row in found] == [
+        (None, control) for control in ("prior", "raw", "raw_concat", "raw_pooled")
+    ]
+    assert not cli.sql("FROM runs") and not cli.sql("FROM verdicts")
+
+
 def test_synthetic_runs_have_no_computed_labels(cli):
     cli("cache", "denoising", "--sequences", 20)
     cli("train", "topk", "--k-pos", 1, "--steps", 1, "--batch-size", 8)

@@ -1,16 +1,30 @@
-description: A per-token SAE against a temporal crosscoder on pythia-70m, in minutes on a CPU.
+description: Does a window help? A bench where it must, then pythia-70m; in minutes on a CPU.
 parameters:
   out: tempbench-report
 steps:
-  - cache: {model: pythia-70m-deduped, layer: 3, data: python-docs, sequences: 1200}
+  - cache: {model: switches}
   - train:
       arch: [topk, txc-base]
+      window: 2
+      k_win: 1
+      d_sae: 96
+      steps: 1000
+      batch_size: 256
+      lr: 3.0e-3
+      warmup_steps: 50
+      aux_weight: 0
+      seed: [1, 2, 3]
+  - eval: {suite: order}
+  - cache: {model: pythia-70m-deduped, layer: 3, data: python-docs, sequences: 1000, held_out: 0.2}
+  - train:
+      arch: [topk, txc-base]
+      window: 4
       d_sae: 1024
       steps: 1000
-      batch_size: 384
+      batch_size: 256
       lr: 1.0e-3
       warmup_steps: 100
   - eval: {suite: core, sequences: 20}
-  - eval: {suite: probing, data: python-docs, group_column: file, per_class: 50}
-  - eval: {suite: features, sequences: 200}
+  - eval: {suite: features, sequences: 100}
+  - eval: {suite: tokens}
   - report: {out: "${out}"}

@@ -1,6 +1,7 @@
 """The `eval` stage: a suite's scores for some runs, beside its controls, and their verdicts."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from stages import verdicts
@@ -19,6 +20,8 @@ from tempbench.progress import log
 
 SCREENS = ("tokens",)
 """The suites that score their controls alone where there is no run."""
+SCREEN_WINDOWS = (2, 4)
+"""How many tokens a screen puts side by side, where no run has a window."""
 
 
 def _skip_reason(evaluation: Evaluation) -> str | None:
@@ -57,7 +60,10 @@ class EvalStep(Step):
         if reason := inputs.skip_reason(run):
             raise InputError(f"eval {self.name} cannot read the cache {run.cache.name}. {reason}")
         family = [other for other in every_run(context) if other.cache.key == run.cache.key]
-        return Evaluation(self.name, inputs, config, run, family).controls()
+        evaluation = Evaluation(self.name, inputs, config, run, family)
+        if not evaluation.config.windows:
+            evaluation = replace(evaluation, given=replace(config, windows=SCREEN_WINDOWS))
+        return evaluation.controls()
 
     def _score(self, context: Context, inputs: Inputs[Any, Any], config: Any) -> list[Job[Any]]:
         """A run that does not suit the suite is skipped with the reason, or refused if named."""

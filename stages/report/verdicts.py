@@ -1,5 +1,6 @@
 """Verdicts as tables and sentences."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -124,7 +125,8 @@ def _screen(rows: Sequence[Row]) -> str:
             if gain.high < MARGIN
             else "undecided"
         )
-    label = ", ".join(filter(None, [rows[0]["task"], rows[0]["settings"]]))
+    offset = re.findall(r"\boffset=\d+", rows[0]["settings"] or "")
+    label = ", ".join([rows[0]["task"], *offset])
     return (
         f"{label}: {answer}. {_heading(rows[0])} is {raw.value:.3f} from one token and "
         f"{best.value:.3f} from {best.control} ({best.choice}), a difference of {gain.mean:+.3f} "
