@@ -152,10 +152,10 @@ class TrainStep(Step):
             options=options,
             smoke=training.steps < SMOKE_STEPS,
         )
-        if name == arch.name and (holder := context.store.named(RunMetadata, name)):
-            # A loop over seeds gives one name each time. It then names the architecture alone.
-            if holder.key != key and holder.metadata.variant == metadata.variant:
-                name = None
+        # A loop over seeds gives one name each time. It then names the architecture alone.
+        holder = context.store.named(RunMetadata, arch.name) if name == arch.name else None
+        if holder and holder.key != key and holder.metadata.variant == metadata.variant:
+            name = None
         window = f"T{config.window}" if config.window > 1 else ""
         budget = f"kwin{config.k_win}" if config.k_win else f"k{config.k_pos}"
         request = Request(
