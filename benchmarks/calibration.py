@@ -60,7 +60,7 @@ def trial(seed: int, documents: int, gain: bool) -> Verdict:
 
 
 def main(trials: int) -> None:
-    for gain, documents in ((False, 200), (True, 3000)):
+    for gain, documents in ((False, 200), (True, 4500)):
         for name, parity in (("labels on tokens", 0), ("labels on documents", 1)):
             count = documents // (POSITIONS - 1) if gain and not parity else documents
             found = [trial(seed, count, gain) for seed in range(parity, trials, 2)]
