@@ -30,7 +30,7 @@ MARKERS = {
     "shuffled": "o",
     "untrained": "v",
 }
-CONTROL_CURVES = {"untrained": ":", "pooled": (0, (2, 2))}
+CONTROL_CURVES = {"untrained": ":", "pooled": (0, (7, 2, 1, 2))}
 """The dashes of the dictionaries' controls that have a curve. The rest are in the bars alone."""
 MOST_TASKS = 60
 
