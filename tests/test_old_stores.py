@@ -116,7 +116,8 @@ def test_repeating_an_old_stores_commands_redoes_nothing(cli, tmp_path, archive,
     recorded = [json.loads(tuned["facts"])[part] for part in ("source", "adapter")]
     hashes = {Path(weights["name"]).name: weights["revision"] for weights in recorded}
     monkeypatch.setattr("tempbench.lm.source._hash_folder", lambda folder: hashes[folder.name])
-    state = "SELECT key, status, seconds FROM work ORDER BY key"
+    # Rivals are further jobs, which an old store does not have yet.
+    state = "SELECT key, status, seconds FROM work WHERE name NOT LIKE '%-rivals-%' ORDER BY key"
     before = cli.sql(state)
     with loopback.serving() as judge:
         for command in COMMANDS:
