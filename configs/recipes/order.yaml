@@ -1,4 +1,4 @@
-description: Three benches where only order tells the label, in minutes on a CPU, with no download.
+description: Three benches where no single token tells the label, in minutes on a CPU, with no download.
 parameters: {seeds: [1, 2, 3], out: tempbench-report}
 steps:
   # Each bench has a TopK SAE of budget k, a TXC of the same budget, and a TXC of k for each token.

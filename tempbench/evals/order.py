@@ -1,4 +1,4 @@
-"""The `order` suite: token probes on the benches whose labels lie in the order of tokens."""
+"""The `order` suite: token probes on the benches whose labels no single token tells."""
 
 from tempbench.activations.memory import Activations
 from tempbench.dictionaries import Dictionary
@@ -22,17 +22,17 @@ HEADLINES = {
 DESCRIPTION = Description(
     name="order",
     title="Order",
-    about="On synthetic data whose labels lie in the order of tokens, how well a linear probe on "
+    about="On synthetic data whose labels no single token tells, how well a linear probe on "
     "each token's code tells them, and whether a window does better than a per-token code that "
     "sees the same tokens.",
     metrics={
         "headline": Metric("auc on all features for tones and switches; pr_auc@1 for motifs."),
         **tokens.METRICS,
     },
-    columns=[Column("headline"), Column("auc"), Column("auc", 1), Column("pr_auc", 1)],
+    columns=[Column("auc"), Column("auc", 1), Column("pr_auc", 1)],
     controls=tokens.CONTROLS,
-    note="Means over labels, on the test sequences. headline is auc for tones and switches, and "
-    "pr_auc@1 for motifs. A score with no @ uses all features.",
+    note="Means over labels, on the test sequences. A score with no @ uses all features.",
+    overview_score=Column("headline"),
     recipe="order",
     synthetic=True,
     order=35,
@@ -54,7 +54,7 @@ def _labelled(data: Corpus | Activations) -> tuple[LabelledTokens, Headline]:
 
 
 def _with_headline(result: Result, headline: Headline) -> Result:
-    """Repeat the bench's own headline under one name, by which every leaderboard can be ranked."""
+    """Repeat the bench's own headline under one name, for the overview of all three."""
     own = [score for score in result.scores if (score.metric, score.budget) == headline]
     result.scores += [score._replace(metric="headline", budget=None) for score in own]
     return result

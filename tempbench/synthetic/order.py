@@ -1,4 +1,4 @@
-"""Three benches whose labels lie in the order of tokens: Tones, Switches and Motifs."""
+"""Three benches whose labels no single token tells: Tones, Switches and Motifs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -104,7 +104,10 @@ class Tones(OrderBench):
 
 @dataclass(frozen=True, kw_only=True)
 class Switches(OrderBench):
-    """One of some orthonormal states, which may jump to another. The label is that it just has."""
+    """One of some orthonormal states, which may jump to another. The label is that it just has.
+
+    The label is the same with the two tokens swapped, so their maximum tells it too.
+    """
 
     usual_window = 2
     usual_k_win = 1
