@@ -185,7 +185,7 @@ def _live_atoms(dictionary: Dictionary, corpus: Corpus) -> Tensor:
             if fired.all():
                 break
     slabs = dictionary.slabs()
-    return slabs[fired.to(slabs.device)].unflatten(1, (c.window, c.n_layers)).flatten(2)
+    return slabs[fired.to(slabs.device)].reshape(-1, c.window, c.n_layers * c.d_in)
 
 
 @torch.no_grad()
