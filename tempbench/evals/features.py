@@ -236,6 +236,7 @@ SUITE = Suite(
     version=1,
     config=Config,
     evaluate=evaluate,
+    untrained=True,
     needs="decoder",
     skip_reason=_skip_reason,
 )

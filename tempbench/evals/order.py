@@ -87,6 +87,7 @@ SUITE = Suite(
     version=1,
     config=Config,
     evaluate=evaluate,
+    untrained=True,
     controls=controls,
     skip_reason=_skip_reason,
 )

@@ -186,4 +186,4 @@ def evaluate(
     )
 
 
-SUITE = Suite(description=DESCRIPTION, version=1, config=Config, evaluate=evaluate)
+SUITE = Suite(description=DESCRIPTION, version=1, config=Config, evaluate=evaluate, untrained=True)

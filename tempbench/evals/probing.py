@@ -284,6 +284,7 @@ SUITE = Suite(
     version=1,
     config=NoSettings,
     evaluate=evaluate,
+    untrained=True,
     controls=controls,
     compare=compare,
 )

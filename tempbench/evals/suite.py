@@ -155,6 +155,8 @@ class Suite(Generic[D, C]):
     config: type[C]
     evaluate: Callable[[Dictionary, D, C, Dictionary | None], Result]
     """Takes the dictionary, the data, the settings and, if `untrained`, that control."""
+    untrained: bool = False
+    """Whether `evaluate` scores the untrained control."""
     controls: Callable[[D, int, C], Result] | None = None
     """Gives the scores that need no dictionary, from the data, a layer and the settings."""
     compare: Callable[[Dictionary, D, Sequence[int], Dictionary | None], Result] | None = None
@@ -169,11 +171,6 @@ class Suite(Generic[D, C]):
     """What a dictionary must have besides its codes."""
     skip_reason: Callable[[int, Shape, C], str | None] = lambda window, shape, config: None
     """Why a dictionary with this window and such a cache cannot be scored, with the fix."""
-
-    @property
-    def untrained(self) -> bool:
-        """Whether `evaluate` is given the untrained control."""
-        return "untrained" in self.description.controls and not self.across_seeds
 
 
 def on_bench(name: str) -> Callable[[int, Shape, Any], str | None]:

@@ -172,6 +172,7 @@ SUITE = Suite(
     version=1,
     config=Config,
     evaluate=evaluate,
+    untrained=True,
     controls=controls,
     skip_reason=skip_reason,
 )
