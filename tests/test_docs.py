@@ -16,6 +16,7 @@ import tiny
 import transformers
 from test_exchange import save_scope
 from test_readouts import labelled, pairs, rollouts, traces
+from test_token_labels import cats
 
 import tempbench
 from stages.data.labelled import panel
@@ -23,6 +24,7 @@ from stages.data.source import Hub
 from stages.data.table import pick
 from stages.jobs.recipe_file import read_recipe
 from tempbench.lm import source
+from tempbench.synthetic.order import ORDER_BENCHES
 from tempbench.training import run as training
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +32,8 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 SMALLER = {
     "cache denoising": "--sequences 20 --set held_out_sequences=5",
     "cache coupling": "--sequences 20 --set held_out_sequences=5",
-    "cache": "--sequences 20 --context 32",
+    **{f"cache {name}": "--sequences 20 --set held_out_sequences=40" for name in ORDER_BENCHES},
+    "cache": "--sequences 60 --context 32 --set held_out=0.6",
     "train": "--steps 2 --batch-size 4 --d-sae 100",
     "run demo": "",
     "run": "--dry-run",
@@ -65,6 +68,7 @@ def files(tmp_path_factory):
     rows = labelled()
     for name, content in {
         "corpus": rows,
+        "spans": cats(40),
         "traces": traces(),
         "rollouts": rollouts(),
         "problems": [{"problem": text, "answer": 1} for text in tiny.texts(2, longest=9)],
@@ -143,6 +147,7 @@ def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch, request):
     _shrink(monkeypatch)
 
     def run(words):
+        words = shlex.split(re.sub(r"--set held_out=\S+", "", shlex.join(words)))
         if "<" in words:
             *words, _, name = words
             monkeypatch.setattr(sys, "stdin", io.StringIO(Path(name).read_text()))

@@ -77,7 +77,10 @@ def verdict_table(rows: Sequence[Row], names: Mapping[str, str]) -> Table:
 
 def sentence(row: Row, name: str) -> str:
     """A verdict with its difference, its interval and its rival, and any advice after it."""
-    where = f"{row['suite']} ({', '.join(filter(None, [row['data'], row['settings']]))})"
+    details = [
+        text for text in (row["data"], row["settings"]) if text not in ("", None, row["suite"])
+    ]
+    where = f"{row['suite']} ({', '.join(details)})" if details else row["suite"]
     if row["against"] is None:
         return f"Undecided on {where}: {name} has no rival. {row['advice']}"
     side = "above" if row["difference"] >= 0 else "below"

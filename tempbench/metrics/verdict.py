@@ -77,7 +77,7 @@ class Verdict(NamedTuple):
     seeds: int
     """The fewer of the variant's and the rival's."""
     order_matters: bool | None
-    """Whether shuffling each window clearly lowers the score. None if there is no such control."""
+    """Whether shuffling lowers the score by over the margin. None if there is no such control."""
     needs: Literal["rival", "training", "seeds", "rows"] | None = None
     """What would settle an undecided verdict."""
 
@@ -107,7 +107,9 @@ def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
     def beats(first: Seeds, second: Seeds | None) -> bool:
         return bool(second and difference(first, second).low > 0)
 
-    shuffled = beats(own, variant["shuffled"]) if "shuffled" in variant else None
+    shuffled = None
+    if "shuffled" in variant:
+        shuffled = bool(difference(own, variant["shuffled"]).low > MARGIN)
     if not rivals:
         return Verdict("undecided", None, None, len(own), shuffled, "rival")
     single, several = {}, {}
