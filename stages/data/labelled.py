@@ -5,7 +5,7 @@ import heapq
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import PurePosixPath
@@ -23,6 +23,8 @@ LICENCE_CHARACTERS, CODE_CHARACTERS = 150, 534
 """SAEBench drops the start of a source file, and takes only files longer than this."""
 TWIN_WORDS = 4
 RIGHT, WRONG = "correct", "wrong"
+_MISSING = re.compile(r"(?i:#?n/?a|<na>|null|nan)|None|\\N|#[A-Z/0]+[!?]")
+"""What R, pandas, databases and spreadsheets write in place of a value."""
 
 
 class Example(NamedTuple):
@@ -89,6 +91,17 @@ def warn_of_similar_labels(source: str, labels: set[str]) -> None:
         spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
     for twins in (own for own in spellings.values() if len(own) > 1):
         log.warning("Warning: in %s, %s are separate classes.", source, " and ".join(twins))
+
+
+def warn_of_missing_labels(source: str, labels: Iterable[str]) -> None:
+    """Warn of labels such as `NA`. They are kept, since that may also mean North America."""
+    if counts := Counter(filter(_MISSING.fullmatch, labels)):
+        log.warning(
+            "Warning: in %s, labels that often mean a missing value are read as classes: %s. If "
+            "they are missing, empty those cells.",
+            source,
+            ", ".join(f"{label} ({count:,} times)" for label, count in sorted(counts.items())),
+        )
 
 
 def name_in(record: Record, column: str) -> str:

@@ -1,4 +1,4 @@
-"""What `--data` names: a local file, a source in `datasources.yaml`, or a Hub dataset."""
+"""What `--data` names: a local file or folder, a source in `datasources.yaml`, or a Hub dataset."""
 
 import hashlib
 import json
@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from stages.data.files import READERS
+from stages.data.packed import COMPRESSIONS, ending, is_collection, members
 from stages.data.table import Record, pick
 from stages.settings import make_key
 from tempbench.errors import InputError, nearest, require
+from tempbench.progress import log
 from tempbench.shipped import shipped
 
 PYTHON_DOCS = "python-docs"
+ENDINGS = f"{', '.join(READERS)} (and then perhaps {', '.join(COMPRESSIONS)})"
 
 
 class Data(ABC):
@@ -46,17 +49,47 @@ class Data(ABC):
 class File(Data):
     def __init__(self, path: Path) -> None:
         require(
-            path.is_file() and path.suffix.lower() in READERS,
-            f"Cannot read {path}. Give a file that ends in one of {', '.join(READERS)}.",
+            path.is_file() and ending(path) in READERS,
+            f"Cannot read {path}. Give a file that ends in one of {ENDINGS}, or a folder or .zip "
+            "of such files. Unpack any other archive first.",
         )
         self._path, self.label, self.origin = path, path.name, str(path.resolve())
 
+    def _rows(self, columns: Sequence[str]) -> Iterator[Record]:
+        return READERS[ending(self._path)](self._path, columns)
+
     def records(self, columns: Sequence[str]) -> Iterator[Record]:
-        rows = READERS[self._path.suffix.lower()](self._path, columns)
+        rows = self._rows(columns)
         if (first := next(rows, None)) is None:
             raise InputError(f"{self._path} is empty: it holds no rows. Choose another file.")
         yield first
         yield from rows
+
+
+class Folder(File):
+    """The data files of a folder or zip archive, one after another in the order of their names."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.label, self.origin = path, path.resolve().name, str(path.resolve())
+        with members(path) as files:
+            kinds = sorted({ending(file) for file in files} & set(READERS))
+            others = [file.name for file in files if ending(file) not in READERS]
+        require(kinds, f"{path} holds no file that ends in one of {ENDINGS}. Choose another.")
+        require(
+            len({READERS[kind] for kind in kinds}) == 1,
+            f"{path} holds files of several formats ({', '.join(kinds)}), so it is unclear which "
+            "are the data. Name one file, or move the others out.",
+        )
+        unit = ", with each line as a text" if kinds == [".txt"] else ""
+        log.info("Reading %d file(s) of %s as one%s.", len(files) - len(others), path, unit)
+        if others:
+            log.warning("Passing over %d of other kinds: %s.", len(others), ", ".join(others[:5]))
+
+    def _rows(self, columns: Sequence[str]) -> Iterator[Record]:
+        with members(self._path) as files:
+            for file in files:
+                if read := READERS.get(ending(file)):
+                    yield from read(file, columns)
 
 
 class PythonDocs(Data):
@@ -134,9 +167,9 @@ def open_data(name: str) -> Data:
     if name == PYTHON_DOCS:
         return PythonDocs()
     if path.exists():
-        return File(path)
+        return Folder(path) if is_collection(path) else File(path)
     hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([^:]*))?(?::([^:]+))?", name)
-    if hub and path.suffix.lower() not in READERS:
+    if hub and ending(path) not in READERS and not is_collection(path):
         return Hub(name, {"path": hub[1], "name": hub[2] or None, "split": hub[3] or "train"})
     require(not path.suffix and path.name == name, f"There is no file {name}. Check the path.")
     raise InputError(f"There is no file or source {name}. {nearest(name, [*sources, PYTHON_DOCS])}")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from stages.data import Data, Record
-from stages.data.labelled import name_in, warn_of_similar_labels
+from stages.data.labelled import name_in, warn_of_missing_labels, warn_of_similar_labels
 from stages.data.table import MissingColumn, Omittable
 from tempbench.errors import InputError, require
 from tempbench.progress import log
@@ -218,12 +218,12 @@ class Annotated:
 
     def _checked(self, left_out: Counter[str], sample: int | None) -> Iterator[Document]:
         """The documents, with the checks that take more than one row."""
-        labels: set[str] = set()
+        labels: Counter[str] = Counter()
         rows = spans = cut = 0
         first_cut = ""
         for rows, (where, document) in enumerate(self._documents(left_out), 1):  # noqa: B007
             for start, end, label in document.spans:
-                labels.add(label)
+                labels[label] += 1
                 spans += 1
                 if _cuts_word(document.text, start) or _cuts_word(document.text, end):
                     cut += 1
@@ -239,7 +239,8 @@ class Annotated:
             f"No row of {self.data.label} has a label in the column {self.label}. Check the names "
             "given to --span-column and --label-column.",
         )
-        warn_of_similar_labels(self.data.label, labels)
+        warn_of_similar_labels(self.data.label, set(labels))
+        warn_of_missing_labels(self.data.label, labels.elements())
         if cut > CUT_SHARE * spans:
             log.warning(
                 "Warning: %d of %d spans start or end inside a word, as in %s. Offsets count "

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal
 
 from stages.data import open_data
-from stages.data.labelled import RIGHT, Labelled, panel
+from stages.data.labelled import RIGHT, Labelled, panel, warn_of_missing_labels
 from stages.eval.inputs import Provenance, Texts, TextsConfig
 from stages.inputs.evaluation_cache import Capture, EvaluationCache, Passage
 from stages.jobs.dry_run import Preview
@@ -75,6 +75,7 @@ class Labels(Texts[LabelsConfig, list[LabelledTexts]]):
         identity = ["probing", VERSION, changed(spec), contents]
         passages = partial(_passages, spec, capture)
         cache = EvaluationCache(self.store, capture, spec.name, identity, passages)
+        warn_of_missing_labels(spec.name, cache.column("label"))
         sides = cache.column("side")
         dataset = LabelledTexts(
             cache.folder,

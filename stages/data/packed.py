@@ -1,0 +1,75 @@
+"""The files within a folder or a zip archive, and the bytes within a compressed file."""
+
+import bz2
+import gzip
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from tempbench.errors import InputError
+
+Member = Path | zipfile.Path
+"""A file on disk, or within a zip archive."""
+
+
+def _zstandard(file: IO[bytes]) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _zstandard,
+}
+
+
+def ending(file: Member) -> str:
+    """The ending that gives a file's format: `.csv` for both `a.CSV` and `a.csv.gz`."""
+    name = PurePosixPath(file.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
+
+
+@contextmanager
+def _naming_damage(file: Member) -> Iterator[None]:
+    try:
+        yield
+    # zipfile raises RuntimeError for a password, or for a method that it does not know.
+    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as e:
+        raise InputError(
+            f"Cannot read {file} ({e}). Check that it is whole, and is what its ending says."
+        ) from e
+
+
+@contextmanager
+def unpacked(file: Member) -> Iterator[IO[bytes]]:
+    """Open a file for reading, through the decompressor that its ending names."""
+    unpack = COMPRESSIONS.get(PurePosixPath(file.name.lower()).suffix)
+    with _naming_damage(file), file.open("rb") as stream:
+        yield unpack(stream) if unpack else stream
+
+
+def _is_visible(name: str) -> bool:
+    return not any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
+
+
+def is_collection(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() == ".zip"
+
+
+@contextmanager
+def members(path: Path) -> Iterator[list[Member]]:
+    """The files of a folder or zip archive at any depth, by name, without the hidden ones."""
+    if path.is_dir():
+        names = [file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir()]
+        yield [path / name for name in sorted(filter(_is_visible, names))]
+    else:
+        with _naming_damage(path), zipfile.ZipFile(path) as archive:
+            names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
+            yield [zipfile.Path(archive, name) for name in sorted(filter(_is_visible, names))]
