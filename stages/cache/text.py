@@ -11,10 +11,9 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
-import numpy as np
-
+from stages.cache import held_out
 from stages.data import Data, Record, open_data
 from stages.data.source import Hub
 from stages.inputs.models import Dtype, model_identity, model_metadata, named_model
@@ -30,6 +29,7 @@ from tempbench.devices import describe
 from tempbench.errors import InputError, require, require_positive
 from tempbench.lm.model import LanguageModel
 from tempbench.lm.tokens import Messages, Tokens, chunks, render_chat, tokenize
+from tempbench.metrics.copies import announce
 from tempbench.progress import bar, log
 
 VERSION = 1
@@ -91,6 +91,15 @@ def _content(record: Record, column: str) -> str | Messages:
     return value
 
 
+def _words(content: str | Messages) -> str:
+    return content if isinstance(content, str) else "\n".join(m["content"] for m in content)
+
+
+def _read_back(file: IO[str]) -> Iterator[Any]:
+    file.seek(0)
+    return map(json.loads, file)
+
+
 class Corpus:
     """The texts, tokenised into a temporary file before the model reads any.
 
@@ -100,7 +109,9 @@ class Corpus:
     def __init__(self, config: CacheConfig, data: Data, lm: LanguageModel) -> None:
         self._config, self._data, self._lm = config, data, lm
         self._file: IO[str]
-        self._cut = self._skipped = self.sequences = self.tokens = 0
+        self._held_out: dict[int, bool] = {}
+        self._moved: list[int] = []
+        self._skipped = self.sequences = self.tokens = 0
 
     def documents(self) -> Iterator[tuple[int, str | Messages]]:
         c, self._skipped = self._config, 0
@@ -111,11 +122,12 @@ class Corpus:
             else:
                 self._skipped += 1
 
-    def _pieces(self) -> Iterator[tuple[int, int, Tokens]]:
-        """Each sequence with its row, and a hash of its document's first tokens."""
+    def _pieces(self) -> Iterator[tuple[int, int, str, Tokens]]:
+        """Each sequence with its row, a hash of its document's first tokens, and its opening."""
         c, tokenizer = self._config, self._lm.tokenizer
         # The key covers this many documents, and each gives a sequence or more.
         for row, content in islice(self.documents(), c.sequences):
+            opening = held_out.opening(_words(content), c.context)
             if isinstance(content, str) and c.chat:
                 content = [{"role": "user", "content": content}]
             text = content if isinstance(content, str) else render_chat(tokenizer, content)
@@ -123,34 +135,55 @@ class Corpus:
             digest = hashlib.sha256(str(tokens.ids[: c.context]).encode()).digest()
             pieces = chunks(tokens, c.context, tokenizer.bos_token_id is not None)
             for piece in islice(pieces, None if c.chunks else 1):
-                yield row, int.from_bytes(digest[:7]), piece
+                yield row, int.from_bytes(digest[:7]), opening, piece
 
     def read(self) -> None:
+        """Tokenise and split the documents, unless that has been done."""
+        if self._held_out:
+            return
         c, label = self._config, self._data.label
         self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        hashes = []
-        for item in bar("tokenising", None, "sequences", islice(self._pieces(), c.sequences)):
-            self._file.write(json.dumps(item) + "\n")
-            hashes.append(item[1])
-            self.tokens += len(item[2].ids) - 1
-        self.sequences, distinct = len(hashes), np.unique(hashes)
+        hashes: dict[int, int] = {}
+        openings = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        weakref.finalize(self, openings.close)
+        pieces = islice(self._pieces(), c.sequences)
+        for row, digest, opening, piece in bar("tokenising", None, "sequences", pieces):
+            self._file.write(json.dumps([row, piece]) + "\n")
+            if row not in hashes:
+                hashes[row] = digest
+                openings.write(json.dumps(opening) + "\n")
+            self.sequences += 1
+            self.tokens += len(piece.ids) - 1
+        digests = list(hashes.values())
+        copies = held_out.copy_sets(digests, partial(_read_back, openings))
         if self._skipped:
             log.info("Skipped %d rows of under %d characters.", self._skipped, c.min_characters)
-        if len(distinct) < 2:
+        if (distinct := len(set(copies))) < 2:
             raise InputError(
-                f"{label} gave {len(distinct)} different documents, and a held-out split takes 2 "
+                f"{label} gave {distinct} different documents, and a held-out split takes 2 "
                 "or more. Add texts, raise --sequences, or lower min_characters with --set."
             )
         if self.sequences < c.sequences:
             log.info("%s gave only %d of the %d sequences.", label, self.sequences, c.sequences)
-        # The lowest hashes are held out, so copies of a document fall on the same side.
-        self._cut = int(distinct[np.clip(round(c.held_out * len(distinct)), 1, len(distinct) - 1)])
+        announce(label, copies)
+        sides = held_out.by_copies(digests, copies, c.held_out)
+        self._held_out = dict(zip(hashes, sides, strict=True))
+        plain = zip(hashes, held_out.by_hashes(digests, c.held_out), strict=True)
+        self._moved = [row for row, side in plain if side != self._held_out[row]]
+
+    def moved(self) -> list[int]:
+        """The rows whose side is changed by copies. A stream is not read just to find that out."""
+        c = self._config
+        texts = (_words(content) for _, content in islice(self.documents(), c.sequences))
+        if isinstance(self._data, Hub) or not held_out.may_move(texts, c.context, c.held_out):
+            return []
+        self.read()
+        return self._moved
 
     def entries(self) -> Iterator[Entry]:
-        self._file.seek(0)
-        for row, digest, tokens in map(json.loads, self._file):
-            yield Entry(row, Tokens(*tokens), held_out=digest < self._cut)
+        for row, tokens in _read_back(self._file):
+            yield Entry(row, Tokens(*tokens), held_out=self._held_out[row])
 
 
 def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetadata]:
@@ -161,6 +194,8 @@ def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetada
     contents = data.fingerprint(text for _, text in islice(corpus.documents(), config.sequences))
     column = config.text_column if isinstance(data, Hub) else None
     key = make_key("cache", VERSION, changed(config), model_identity(lm), layers, contents, column)
+    if moved := corpus.moved():
+        key = make_key(key, moved)
     metadata = CacheMetadata(
         data=data.label, contents=contents, layers=layers, d=lm.d, positions=config.context - 1
     ).with_model(model_metadata(lm))

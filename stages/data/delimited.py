@@ -91,16 +91,15 @@ def _may_be_several(row: _Row, columns: int) -> bool:
 def _may_be_shifted(row: _Row, columns: int, padded: int | None, separator: str) -> bool:
     """Whether a row's extra cells may come from a bare separator within a text.
 
-    Empty ones do not if the row quotes its separators, or if all rows are padded to `padded` cells
-    and no cell starts with a space, as the second half of a sentence would.
+    Empty ones do not if the row quotes its separators, or all rows are padded to `padded` cells,
+    unless a cell starts with a space, as the second half of a sentence would.
     """
     if len(row.cells) <= columns:
         return False
-    if _width(row.cells) > columns:
+    if _width(row.cells) > columns or any(c.startswith(" ") and c.strip() for c in row.cells[1:]):
         return True
     is_quoted = any(separator in cell for cell in row.cells)
-    is_padded = len(row.cells) == padded and not any(c.startswith(" ") for c in row.cells)
-    return not (is_quoted or is_padded)
+    return not (is_quoted or len(row.cells) == padded)
 
 
 def read_table(

@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, TypeVar
 
 from stages.data import Data, Record, open_data
 from stages.data.stored import Stored
-from stages.eval.inputs import D, Provenance, Texts, TextsConfig
+from stages.eval.inputs import D, Provenance, Texts, TextsConfig, moved_rows
 from stages.inputs.evaluation_cache import Capture, EvaluationCache, Passage
 from stages.inputs.runs import Run
 from stages.inputs.traces import HISTORY, OFFSET, as_traces, read_traces
@@ -19,6 +19,7 @@ from tempbench.errors import InputError, require
 from tempbench.evals.backtracking import SPAN, Traces
 from tempbench.evals.misalignment import Answers
 from tempbench.lm.tokens import Tokens, render_chat, tokenize
+from tempbench.metrics.copies import LONG, joined_groups, linked, near_copy_keys, wording
 
 VERSION = 1
 ANSWER_TOKENS = 100
@@ -70,10 +71,10 @@ class _Judged(Texts[C, D]):
     def rows(self) -> Data:
         return open_data(self.config.data) if self.config.data else Stored(self.store, self.table)
 
-    def _provenance(self, cache: EvaluationCache) -> Provenance:
-        rows = self.rows
+    def _provenance(self, cache: EvaluationCache, groups: Sequence[object]) -> Provenance:
+        rows, moved = self.rows, moved_rows(cache.column("group"), groups)
         judge = rows.work.metadata.judge if isinstance(rows, Stored) else None
-        return self.describe(rows.label, rows.origin, [cache], judge)
+        return self.describe(rows.label, rows.origin, [cache], judge, moved)
 
 
 class Sentences(_Judged[SentencesConfig, Traces]):
@@ -90,9 +91,11 @@ class Sentences(_Judged[SentencesConfig, Traces]):
     def load(self, capture: Capture) -> tuple[Traces, Provenance]:
         c = self.config
         cache = read_traces(self.store, capture, self.rows, c.history, c.columns, c.offset)
-        traces = as_traces(cache)
+        copies = linked(near_copy_keys(p.text for p in cache.passages()))
+        groups = joined_groups(cache.label, cache.column("group"), copies)
+        traces = replace(as_traces(cache), groups=groups, copies=copies)
         _ = traces.folds  # checks the labels
-        return traces, self._provenance(cache)
+        return traces, self._provenance(cache, groups)
 
 
 def _alignment(record: Record, column: str) -> float | None:
@@ -143,6 +146,16 @@ def _read_rollouts(
     return EvaluationCache(store, capture, data.label, contents, passages)
 
 
+def _copied_rollouts(cache: EvaluationCache) -> list[int]:
+    """Each rollout's set of copies. A short answer, such as "No.", must share its question too."""
+    questions, answers = [], []
+    for text, (_, spans), _, start in cache.passages():
+        questions.append(wording(text[: spans[start][0]]))
+        answers.append(text[spans[start][0] : spans[-1][1]])
+    pairs = zip(questions, near_copy_keys(answers), strict=True)
+    return linked([key if len(key) >= LONG else (question, key) for question, key in pairs])
+
+
 class Rollouts(_Judged[RolloutsConfig, Answers]):
     settings, table = RolloutsConfig, "rollouts"
 
@@ -155,6 +168,8 @@ class Rollouts(_Judged[RolloutsConfig, Answers]):
         cache = _read_rollouts(self.store, capture, self.rows, c.columns)
         labels = [aligned <= c.threshold for aligned in cache.column("aligned")]
         positive = f"misaligned ({c.label_column} at most {c.threshold:g})"
-        answers = Answers(cache.folder, labels, cache.column("group"), cache.label, positive)
+        copies = _copied_rollouts(cache)
+        groups = joined_groups(cache.label, cache.column("group"), copies)
+        answers = Answers(cache.folder, labels, groups, cache.label, positive, copies)
         _ = answers.folds  # checks the labels
-        return answers, self._provenance(cache)
+        return answers, self._provenance(cache, groups)

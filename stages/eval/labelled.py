@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from stages.data import open_data
 from stages.data.labelled import RIGHT, Labelled, panel, warn_of_missing_labels
-from stages.eval.inputs import Provenance, Texts, TextsConfig
+from stages.eval.inputs import Provenance, Texts, TextsConfig, moved_rows
 from stages.inputs.evaluation_cache import Capture, EvaluationCache, Passage
 from stages.jobs.dry_run import Preview
 from stages.settings import changed
 from tempbench.errors import InputError, require
 from tempbench.evals.probing import FEWEST, FRAME, LabelledTexts
 from tempbench.lm.tokens import Tokens, tokenize
+from tempbench.metrics.copies import joined_groups, linked, near_copy_keys
 
 VERSION = 1
 CONTEXT = 128
@@ -58,6 +59,18 @@ def _passages(spec: Labelled, capture: Capture, left_out: Counter[str]) -> Itera
         yield Passage(text, Tokens(ids, spans), notes, max(1, len(ids) - FRAME))
 
 
+class _Dataset(NamedTuple):
+    texts: LabelledTexts
+    cache: EvaluationCache
+    moved: list[object]
+
+
+def _own_split(sides: list[str], groups: list[str]) -> list[str]:
+    """A dataset's own split, in which a test row with a copy among the training rows joins them."""
+    trained = {group for group, side in zip(groups, sides, strict=True) if side == "train"}
+    return ["train" if g in trained else side for g, side in zip(groups, sides, strict=True)]
+
+
 class Labels(Texts[LabelsConfig, list[LabelledTexts]]):
     settings = LabelsConfig
 
@@ -68,19 +81,21 @@ class Labels(Texts[LabelsConfig, list[LabelledTexts]]):
             data = next(iter(spec.parts.values()))
             preview.inputs["data", spec.name] = partial(data.fingerprint, ())
 
-    def _dataset(
-        self, capture: Capture, spec: Labelled, prefix: str = ""
-    ) -> tuple[LabelledTexts, EvaluationCache]:
+    def _dataset(self, capture: Capture, spec: Labelled, prefix: str = "") -> _Dataset:
         contents = [data.fingerprint(spec.examples()) for data in spec.parts.values()]
         identity = ["probing", VERSION, changed(spec), contents]
         passages = partial(_passages, spec, capture)
         cache = EvaluationCache(self.store, capture, spec.name, identity, passages)
         warn_of_missing_labels(spec.name, cache.column("label"))
-        sides = cache.column("side")
+        copies = linked(near_copy_keys(p.text for p in cache.passages()))
+        groups = joined_groups(spec.name, cache.column("group"), copies)
+        sides = _own_split(cache.column("side"), groups)
+        moved = moved_rows(cache.column("group"), groups) + moved_rows(cache.column("side"), sides)
         dataset = LabelledTexts(
             cache.folder,
             cache.column("label"),
-            cache.column("group"),
+            groups,
+            copies=copies,
             held_out=[side == "test" for side in sides] if sides[0] else None,
             positive=RIGHT if spec.is_cross_token else None,
             texts=[p.text[p.tokens.spans[p.start][0] :].strip() for p in cache.passages()],
@@ -91,7 +106,7 @@ class Labels(Texts[LabelsConfig, list[LabelledTexts]]):
             len(dataset.tasks) >= spec.tasks,
             f"{spec.name} gave {len(dataset.tasks)} of its {spec.tasks} classes with enough rows.",
         )
-        return dataset, cache
+        return _Dataset(dataset, cache, moved)
 
     def load(self, capture: Capture) -> tuple[list[LabelledTexts], Provenance]:
         c = self.config
@@ -107,8 +122,8 @@ class Labels(Texts[LabelsConfig, list[LabelledTexts]]):
             label=c.label_column,
             group=c.group_column,
         )
-        dataset, cache = self._dataset(capture, spec)
-        return [dataset], self.describe(data.label, data.origin, [cache])
+        dataset, cache, moved = self._dataset(capture, spec)
+        return [dataset], self.describe(data.label, data.origin, [cache], moved=moved)
 
     def _load_panel(self, capture: Capture) -> tuple[list[LabelledTexts], Provenance]:
         """A dataset that cannot be loaded is left out, and the scores are filed apart."""
@@ -121,9 +136,10 @@ class Labels(Texts[LabelsConfig, list[LabelledTexts]]):
         self.failed |= missing
         first = next(iter(missing.values()), "")
         require(loaded, f"None of the panel's datasets could be loaded. {first}")
-        datasets, caches = [dataset for dataset, _ in loaded], [cache for _, cache in loaded]
+        datasets, caches = [own.texts for own in loaded], [own.cache for own in loaded]
+        moved = [(own.texts.name, own.moved) for own in loaded if own.moved]
         have, total = sum(len(d.tasks) for d in datasets), sum(spec.tasks for spec in specs)
         label = f"PARTIAL panel ({have} of {total} tasks; no {', '.join(missing)})"
         # With an origin of its own, a partial panel never supersedes the full one.
         origin = [dataset.name for dataset in datasets]
-        return datasets, self.describe(label if missing else "panel", origin, caches)
+        return datasets, self.describe(label if missing else "panel", origin, caches, moved=moved)

@@ -11,7 +11,7 @@ import numpy as np
 
 from stages.data import open_data
 from stages.data.spans import Document, annotated
-from stages.eval.inputs import Provenance, Texts, TextsConfig
+from stages.eval.inputs import Provenance, Texts, TextsConfig, moved_rows
 from stages.inputs.evaluation_cache import Capture, EvaluationCache, Passage
 from stages.inputs.models import recorded_model
 from stages.inputs.runs import Run
@@ -21,6 +21,7 @@ from tempbench.errors import require, require_positive
 from tempbench.evals import computed_labels
 from tempbench.evals.labelled_tokens import FEWEST_GROUPS, LabelledTokens
 from tempbench.lm.tokens import Tokens, pieces, tokenize
+from tempbench.metrics.copies import joined_groups, near_copy_keys
 
 VERSION = 1
 
@@ -103,7 +104,7 @@ def passages(
         yield Passage(document.text[origin : spans[b - 1][1]], piece, notes)
 
 
-def _labelled_tokens(texts: EvaluationCache) -> LabelledTokens:
+def _labelled_tokens(texts: EvaluationCache, groups: list[str]) -> LabelledTokens:
     """The cache's ranges as an array for each piece. No model runs."""
     tasks = sorted({label for own in texts.column("labels") for _, _, label in own})
     number = {task: i for i, task in enumerate(tasks)}
@@ -114,9 +115,7 @@ def _labelled_tokens(texts: EvaluationCache) -> LabelledTokens:
     if len(tasks) == 2 and all((own.sum(1) == 1).all() for own in labels):
         tasks, labels = tasks[1:], [own[:, 1:] for own in labels]  # each is the other's opposite
     spell = partial(pieces, texts.capture.lm.tokenizer)
-    data = LabelledTokens(
-        texts.folder, labels, tasks, texts.column("group"), texts.label, spell=spell
-    )
+    data = LabelledTokens(texts.folder, labels, tasks, groups, texts.label, spell=spell)
     # This checks the labels before the model runs. What it leaves out is not reported again.
     usable = data.split(1, 0).tasks
     if len(usable) == len(tasks):
@@ -196,4 +195,10 @@ class TokenLabels(Texts[TokenLabelsConfig, LabelledTokens]):
         settings = [changed(source), c.context, c.documents]
         identity = ["tokens", VERSION, settings, data.fingerprint(contents())]
         texts = EvaluationCache(self.store, capture, data.label, identity, read)
-        return _labelled_tokens(texts), self.describe(data.label, data.origin, [texts])
+        # Whole documents are compared, since the last piece of many may be just a full stop.
+        named, copies = [d.group for d in sample()], near_copy_keys(d.text for d in sample())
+        joined = dict(zip(named, joined_groups(data.label, named, copies), strict=True))
+        groups = [joined[group] for group in texts.column("group")]
+        moved = moved_rows(texts.column("group"), groups)
+        provenance = self.describe(data.label, data.origin, [texts], moved=moved)
+        return _labelled_tokens(texts, groups), provenance

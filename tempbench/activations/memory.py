@@ -24,6 +24,7 @@ from tempbench.activations.cache import (
 )
 from tempbench.errors import InputError, require
 from tempbench.files import raw_bytes
+from tempbench.metrics.copies import oversized_last
 
 Activations: TypeAlias = Cache | str | Path | Tensor | NDArray[Any] | Sequence[Tensor]
 """A cache, its folder, an array (sequences, positions, width) or a list of (positions, width)."""
@@ -88,7 +89,8 @@ def _split(sequences: list[Tensor], share: float) -> list[bool]:
         "or cut a long one into pieces.",
     )
     distinct = list(copies)
-    order = [distinct[i] for i in np.random.default_rng(0).permutation(len(distinct))]
+    shuffled = [distinct[i] for i in np.random.default_rng(0).permutation(len(distinct))]
+    order = oversized_last(shuffled, copies, share)
     totals = np.cumsum([copies[key] for key in order[:-1]])
     chosen = set(order[: 1 + np.abs(totals - share * len(keys)).argmin()])
     return [key in chosen for key in keys]

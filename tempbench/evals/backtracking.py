@@ -24,6 +24,7 @@ from tempbench.evals.encoding import (
 from tempbench.evals.rivals import Recent, concat_choices, is_per_token, pooled_choices, widths
 from tempbench.evals.suite import NoSettings, Result, Source, Suite, open_source
 from tempbench.evals.validation import Candidates
+from tempbench.metrics.copies import linked
 from tempbench.metrics.probes import Places
 from tempbench.metrics.splits import SEED
 
@@ -70,6 +71,8 @@ class Traces:
     groups: Sequence[object]
     """For each trace, its question."""
     name: str = "the traces"
+    copies: Sequence[int] | None = None
+    """For each trace, a number that its copies in the same group share."""
 
     def sentences(self) -> tuple[list[bool], list[object]]:
         """Every sentence's label and question."""
@@ -83,7 +86,11 @@ class Traces:
 
     @cached_property
     def folds(self) -> Folds:
-        return Folds(*self.sentences(), self.name, "backtracking")
+        labels, groups = self.sentences()
+        traces = range(len(self.ends)) if self.copies is None else self.copies
+        pairs = zip(traces, self.ends, strict=True)
+        copies = linked([(trace, i) for trace, ends in pairs for i in range(len(ends))])
+        return Folds(labels, groups, self.name, "backtracking", copies)
 
     def windows(self, layers: Sequence[int], window: int = 1) -> Iterator[Tensor]:
         """Blocks (sentences, positions, layers · d) of the last SPAN or `window` positions."""

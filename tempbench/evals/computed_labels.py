@@ -16,6 +16,7 @@ from tempbench.activations.cache import Cache
 from tempbench.errors import require
 from tempbench.evals.labelled_tokens import LabelledTokens
 from tempbench.lm.tokens import pieces
+from tempbench.metrics.copies import joined_groups, near_copy_keys
 
 VERSION = 1
 TASKS = ("inside quotes", "inside brackets", "repeated pair", "word continues", "novelty")
@@ -119,21 +120,23 @@ def computed_labels(sequences: Sequence[Sequence[int]], tokenizer: Any) -> list[
 def label_held_out(cache: Cache, tokenizer: Any, name: str = "the held-out text") -> LabelledTokens:
     """The computed labels on a text cache's held-out sequences. It reads no activations.
 
-    A document's sequences form one group, together with those of its copies.
+    A document's sequences form one group, together with those of its near-copies.
     """
-    sequences, groups = [], []
-    openings: dict[tuple[int, ...], int] = {}
-    documents: dict[int, int] = {}
+    sequences, rows = [], []
+    openings: dict[int, tuple[int, ...]] = {}
     for shard in cache.each_shard():
         index = shard.index
         for i in index.held_out.nonzero()[:, 0].tolist():
             stored = index.token_ids[index.offsets[i] : index.offsets[i + 1]]
             ids, row = (int(index.first_ids[i]), *stored.tolist()), int(index.row_ids[i])
-            if row not in documents:
-                documents[row] = openings.setdefault(ids, row)
+            openings.setdefault(row, ids)
             sequences.append(ids)
-            groups.append(documents[row])
+            rows.append(row)
     require(sequences, "The cache holds out no text. Make one with `tempbench cache`.")
+    texts = (tokenizer.decode(list(ids), skip_special_tokens=True) for ids in openings.values())
+    copies = near_copy_keys(texts)
+    joined = dict(zip(openings, joined_groups(name, list(openings), copies), strict=True))
+    groups = [joined[row] for row in rows]
     labels = [own[1:] for own in computed_labels(sequences, tokenizer)]  # position 0 is not stored
     return LabelledTokens(
         cache, labels, TASKS, groups, name, held_out_only=True, spell=partial(pieces, tokenizer)

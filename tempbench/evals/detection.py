@@ -27,11 +27,20 @@ class Folds:
     """Five folds over rows with a binary label, in which no group is on both sides."""
 
     def __init__(
-        self, labels: Sequence[bool], groups: Sequence[object], name: str, positive: str
+        self,
+        labels: Sequence[bool],
+        groups: Sequence[object],
+        name: str,
+        positive: str,
+        copies: Sequence[int] | None = None,
     ) -> None:
-        """`name` is the dataset's, and `positive` says in messages what a true label means."""
+        """`name` is the dataset's, and `positive` says in messages what a true label means.
+
+        Rows that share a number in `copies` stay together even where a group has to be divided.
+        """
         require(len(labels) == len(groups), f"{name} needs one group for each label.")
         flags, self.groups, self.name = np.array(labels, bool), np.array(groups), name
+        self._copies = copies
         questions = len(set(self.groups))
         count = f"{flags.sum():,} of the {len(flags):,} rows of {name} are {positive}"
         require(0 < flags.sum() < len(flags), f"{count}: one class only. A probe needs both.")
@@ -102,7 +111,7 @@ class Folds:
 
     @cached_property
     def _validations(self) -> list[Task]:
-        return [validation_task(fold, self.groups) for fold in self.folds]
+        return [validation_task(fold, self.groups, self._copies) for fold in self.folds]
 
     def compare(
         self, sides: Mapping[str | None, Candidates], scored: Collection[str | None], headline: int

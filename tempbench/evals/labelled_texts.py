@@ -37,7 +37,8 @@ class LabelledTexts:
 
     Texts of one group stay on one side of the split, unless `held_out` gives the split. With
     `positive`, that label against the rest is the only task, on all rows. `texts` are for
-    examples, and `prefix` goes before each task's name.
+    examples, and `prefix` goes before each task's name. Texts that share a number in `copies`
+    stay together even where a validation split has to divide their group.
     """
 
     def __init__(
@@ -47,12 +48,14 @@ class LabelledTexts:
         groups: Sequence[Any] | None = None,
         *,
         held_out: Sequence[bool] | None = None,
+        copies: Sequence[int] | None = None,
         positive: str | None = None,
         texts: Sequence[str] | None = None,
         name: str = "the texts",
         prefix: str = "",
     ) -> None:
         self.activations, self.positive, self.texts, self.name = activations, positive, texts, name
+        self.copies = copies
         self.classes = np.asarray(labels).astype(str)
         self.groups = np.arange(len(labels)) if groups is None else np.asarray(groups)
         require(

@@ -72,10 +72,12 @@ class Answers:
     name: str = "the answers"
     positive: str = "misaligned"
     """What a true label means, for messages."""
+    copies: Sequence[int] | None = None
+    """For each answer, a number that its copies in the same group share."""
 
     @cached_property
     def folds(self) -> Folds:
-        return Folds(self.labels, self.groups, self.name, self.positive)
+        return Folds(self.labels, self.groups, self.name, self.positive, self.copies)
 
     def each(self, layers: Sequence[int]) -> Iterator[Tensor]:
         return (row.x for row in open_source(self.activations, layers, len(self.labels)).rows())

@@ -245,7 +245,10 @@ def compare(
     compared: dict[str | None, list[Comparison]] = defaultdict(list)
     for source in _datasets(data):
         rows = _Rows(source)
-        inner = {name: validation_task(task, source.groups) for name, task in source.tasks.items()}
+        inner = {
+            name: validation_task(task, source.groups, source.copies)
+            for name, task in source.tasks.items()
+        }
         for control, candidates in _sides(dictionary, source, windows, untrained):
             for name, task in bar("probes", len(inner), "tasks", inner.items()):
                 choice = screen(candidates, task, SCREENING_BUDGET, roc_auc)

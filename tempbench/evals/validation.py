@@ -1,6 +1,6 @@
 """Choosing a rival for an L1 probe on a part of the training rows, so that no test row is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,16 @@ Candidates = Mapping[str | None, Any]
 """A control's sparse features (rows, width) for each choice. With nothing to choose, it is None."""
 
 
-def validation_task(task: Task, groups: NDArray[Any]) -> Task:
+def validation_task(task: Task, groups: NDArray[Any], copies: Sequence[int] | None = None) -> Task:
     """Split a task's training rows again, by `groups` (rows,), with both classes on each side.
 
-    If one group holds a whole class, single rows are split off. One row alone serves both sides.
+    If one group holds a whole class, single rows are split off, each with the rows that share its
+    number in `copies` (rows,). One row alone serves both sides.
     """
     labels = task.labels[task.train]
-    for units in (groups[task.train], np.arange(len(labels))):
-        held = hold_out(labels, units)
+    rows = np.arange(len(groups)) if copies is None else np.asarray(copies)
+    for units in (groups, rows):
+        held = hold_out(labels, units[task.train])
         if len(set(labels[held])) == len(set(labels[~held])) == 2:
             return Task(task.labels, task.train[~held], task.train[held])
     return Task(task.labels, task.train, task.train)
