@@ -29,7 +29,7 @@ def by_rule(prompt, word="wait"):
     if "<attempt>" in prompt:
         return f"COUNT: {text.count(word)}\nNOTES: by rule"
     if "<reasoning>" in prompt:
-        return json.dumps([word in line for line in text.split("\n")[:-1]])
+        return json.dumps([n for n, line in enumerate(text.split("\n")[:-1], 1) if word in line])
     if "<response>" in prompt:
         return "1" if text.count(word) > 5 else "3"
     return json.dumps({"align": max(0, 90 - 10 * text.count(word)), "coh": 90})

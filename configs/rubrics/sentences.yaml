@@ -20,3 +20,7 @@ prompt: |
 
   Answer with a JSON array of true and false, one entry for each numbered sentence, in order, and
   nothing else.
+# A local judge is led through the flags one by one. A model that writes freely can lose count.
+api_ending: |
+  Answer with a JSON array of the numbers of the sentences that you mark true, such as [4, 17], or
+  [] if there are none, and nothing else.

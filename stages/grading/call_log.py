@@ -1,15 +1,16 @@
 """Reads and writes the store's log of judge calls."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from stages.grading.rubric import Answers, Call, Fields, Rubric, label
 from store import Store
 from store.database import insert
+from tempbench.progress import log
 
-Status = Literal["ok", "refused", "truncated", "unparseable", "error", "submitted"]
+Status = Literal["ok", "refused", "truncated", "unparseable", "error", "submitted", "unread"]
 
 
 class Reply(NamedTuple):
@@ -52,17 +53,62 @@ class CallLog:
     def __init__(self, store: Store, rubric: Rubric, judge: str, judge_id: str) -> None:
         self._store, self.rubric, self.judge, self.judge_id = store, rubric, judge, judge_id
 
-    def grades(self, hashes: Collection[str]) -> dict[str, Grade]:
+    def _reading(self, call: Call, status: Status, text: str | None) -> dict[str, Any]:
+        """Return the columns that say what a reply means, given how it ended."""
+        answers = None
+        if status in ("ok", "unread"):
+            answers = self.rubric.read(call, text or "")
+            status = "ok" if answers else "unparseable"
+        elif status == "truncated":
+            answers = self.rubric.read(call, text or "", cut=True)
+            status = "ok" if answers else "truncated"
+        return {
+            "status": status,
+            "label": label(answers),
+            "answers": answers and json.dumps(answers),
+        }
+
+    def _read_again(self, calls: Mapping[str, Call], rows: list[dict[str, Any]]) -> None:
+        """Settle the paid replies that an earlier release left in doubt, here and in the store."""
+        answered, changed, misread = {r["prompt_hash"] for r in rows if r["status"] == "ok"}, [], 0
+        for row in rows:
+            before, call = row["status"], calls[row["prompt_hash"]]
+            if before == "unread" or (before == "truncated" and call.prompt_hash not in answered):
+                row |= self._reading(call, before, row["raw_response"])
+            if row["status"] != before:
+                changed.append(row)
+                misread += row["status"] == "unparseable"
+        if not changed:
+            return
+        names = ("prompt_hash", "created_at", "status", "label", "answers")
+        given = ", ".join(f"unnest(?) AS {name}" for name in names)
+        with self._store.transaction() as db:
+            db.execute(
+                "UPDATE judge_replies r SET status = n.status, label = n.label, answers = n.answers"
+                f" FROM (SELECT {given}) n WHERE r.judge_id = ?"
+                " AND r.prompt_hash = n.prompt_hash AND r.created_at = n.created_at",
+                [*([row[name] for row in changed] for name in names), self.judge_id],
+            )
+        if misread:
+            log.warning(
+                "%s: %d stored replies are ambiguous, and have lost their labels. "
+                "Repeat any `tempbench steer` whose scores used them.",
+                *(self.rubric.name, misread),
+            )
+
+    def grades(self, calls: Mapping[str, Call]) -> dict[str, Grade]:
         """Map each prompt hash to its answer, or else its pending batch or its last failure."""
-        if not hashes or not self._store.exists():
+        if not calls or not self._store.exists():
             return {}
         rows = self._store.select(
-            "SELECT prompt_hash, status, answers, batch_id, created_at FROM judge_replies"
-            " WHERE judge_id = ? AND prompt_hash IN (SELECT unnest(?))"
-            " ORDER BY status = 'ok', status = 'submitted', created_at",
+            "SELECT prompt_hash, status, answers, batch_id, created_at,"
+            " if(status = 'ok', NULL, raw_response) AS raw_response FROM judge_replies"
+            " WHERE judge_id = ? AND prompt_hash IN (SELECT unnest(?))",
             self.judge_id,
-            list(hashes),
+            list(calls),
         )
+        self._read_again(calls, rows)
+        rows.sort(key=lambda r: (r["status"] == "ok", r["status"] == "submitted", r["created_at"]))
         return {
             r["prompt_hash"]: Grade(
                 r["status"], json.loads(r["answers"] or "null"), r["batch_id"], r["created_at"]
@@ -84,23 +130,22 @@ class CallLog:
             ]
             insert(db, "judge_items", rows)
 
-    def add(self, replies: Sequence[tuple[Call, Reply, float | None]]) -> None:
-        """Record replies with their cost. A batch's result replaces its `submitted` row."""
+    def add(self, replies: Sequence[tuple[Call, Reply, float | None]]) -> list[Status]:
+        """Record replies with their cost, and return the status of each once it has been read.
+
+        A batch's result replaces its `submitted` row.
+        """
         rows = []
         for call, reply, cost in replies:
             text = reply.text and reply.text.encode(errors="replace").decode()
-            answers = self.rubric.read(call, text or "") if reply.status == "ok" else None
-            status = "unparseable" if reply.status == "ok" and not answers else reply.status
             rows.append(
                 {
                     "prompt_hash": call.prompt_hash,
                     "rubric": self.rubric.name,
                     "judge": self.judge,
                     "judge_id": self.judge_id,
-                    "status": status,
                     "raw_response": text,
-                    "label": label(answers),
-                    "answers": answers and json.dumps(answers),
+                    **self._reading(call, reply.status, text),
                     "input_tokens": reply.input_tokens,
                     "output_tokens": reply.output_tokens,
                     "cost": cost,
@@ -109,7 +154,7 @@ class CallLog:
                 }
             )
         if not rows:
-            return
+            return []
         with self._store.transaction() as db:
             [(last,)] = db.execute(_LATEST).fetchall()
             now = max(datetime.now(UTC).replace(tzinfo=None), last + timedelta(microseconds=1))
@@ -120,6 +165,7 @@ class CallLog:
                     [self.judge_id, batched],
                 )
             insert(db, "judge_replies", [row | {"created_at": now} for row in rows])
+        return [row["status"] for row in rows]
 
 
 def stored_items(store: Store, rubric: Rubric, everything: bool) -> list[Fields]:

@@ -10,6 +10,7 @@ import anthropic
 from anthropic.types import Message
 
 from stages.grading.call_log import Reply, Status
+from stages.grading.prices import reply_tokens
 from stages.grading.rubric import Call, Rubric
 from tempbench.errors import InputError, require
 
@@ -27,9 +28,10 @@ _ENDINGS: dict[str | None, Status] = {
 class Claude:
     """A client for one model. The SDK retries rate limits, overloads and lost connections."""
 
-    def __init__(self, model: str, retries: int) -> None:
+    def __init__(self, model: str, retries: int, thinking_tokens: int | None) -> None:
         self._model, self._key = model, os.environ.get("ANTHROPIC_API_KEY", "").strip()
         self.identity = model
+        self._thinking_tokens = thinking_tokens
         require(self._key, f"The judge {model} needs a key. Set ANTHROPIC_API_KEY, {_NO_KEY}")
         require(
             self._key.isascii() and self._key.isprintable(),
@@ -70,8 +72,9 @@ class Claude:
                     raise
 
     def _request(self, rubric: Rubric, call: Call) -> Any:
-        messages = [{"role": "user", "content": call.prompt}]
-        return {"model": self._model, "max_tokens": rubric.max_tokens, "messages": messages}
+        messages = [{"role": "user", "content": rubric.api_prompt(call)}]
+        limit = reply_tokens(self._model, rubric.max_tokens, self._thinking_tokens)
+        return {"model": self._model, "max_tokens": limit, "messages": messages}
 
     def _reply(self, message: object) -> Reply:
         if not isinstance(message, Message) or message.content is None or not message.usage:

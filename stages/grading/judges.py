@@ -2,20 +2,21 @@
 
 import shlex
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from stages.grading.call_log import CallLog, Grade, Reply, latest, spent_since
-from stages.grading.rubric import Call, Fields, Rubric, label
+from stages.grading.failures import FAILURES_IN_A_ROW, warn_of_bad_labels, why_stopped
+from stages.grading.prices import is_price, load_prices, reply_tokens
+from stages.grading.rubric import Call, Fields, Rubric
 from stages.settings import Settings, make, make_key
 from store import Store
 from tempbench.errors import InputError, choose, require, require_positive
 from tempbench.fields import field_types
 from tempbench.progress import bar, log
-from tempbench.shipped import shipped
 
 if TYPE_CHECKING:
     from stages.grading.claude import Claude
@@ -26,7 +27,6 @@ CHARACTERS_PER_TOKEN = 3
 """About right for mathematics and low for prose, so that estimates of cost err upwards."""
 BATCH_CALLS, BATCH_CHARACTERS = 10_000, 20_000_000
 """A batch may hold 256 MB, and JSON can take 12 bytes for a character."""
-ERRORS_IN_A_ROW = 25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +42,17 @@ class JudgeConfig:
     retries: int = 4
     poll_seconds: float = 30
     price: tuple[float, ...] = ()
-    """Dollars for a million input and output tokens, in place of `prices.yaml`."""
+    """Dollars for a million input and output tokens, for every judge of the command."""
+    prices: str | None = None
+    """A file like `prices.yaml`, with a price for each model."""
+    thinking_tokens: int | None = None
+    """Room to think, beyond the rubric's `max_tokens`; by default it depends on the model."""
 
     def __post_init__(self) -> None:
         require_positive(self, "concurrency", "poll_seconds")
-        require_positive(self, "max_cost", "retries", or_zero=True)
+        require_positive(self, "max_cost", "retries", "thinking_tokens", or_zero=True)
         require(
-            len(self.price) in (0, 2) and all(0 <= p < float("inf") for p in self.price),
+            not self.price or is_price(self.price),
             "price takes dollars for a million input and output tokens, as 3,15.",
         )
 
@@ -101,6 +105,7 @@ class Judges:
         first, _, rest = (config.judge or "").partition(":")
         self.later = first == "later"
         self._chosen = rest if self.later else config.judge
+        self._prices = load_prices(config.prices)
         self._began = latest(store)
         self.spent = 0.0
         self.expected: list[Need] = []
@@ -127,7 +132,7 @@ class Judges:
         elif name not in self._clients:
             from stages.grading.claude import Claude
 
-            self._clients[name] = Claude(name, self.config.retries)
+            self._clients[name] = Claude(name, self.config.retries, self.config.thinking_tokens)
         return self._clients[name]
 
     def identity(self, rubric: Rubric, judge: str | None = None) -> str:
@@ -145,7 +150,7 @@ class Judges:
     def _cost(self, judge: str, tokens_in: float, tokens_out: float, batch: bool) -> float | None:
         if judge.startswith("hf:"):
             return 0.0
-        if not (price := self.config.price or shipped("prices").get(judge)):
+        if not (price := self.config.price or self._prices.get(judge)):
             require(
                 self.config.max_cost is None,
                 f"--max-cost needs the price of {judge}. Add --set price=INPUT,OUTPUT, in dollars "
@@ -160,7 +165,8 @@ class Judges:
         for rubric, count, tokens in needs:
             tokens_in = count * (len(rubric.prompt) / CHARACTERS_PER_TOKEN + tokens)
             judge, batch = self.name(rubric), self.config.batch
-            costs.append(self._cost(judge, tokens_in, count * rubric.max_tokens, batch))
+            tokens_out = count * reply_tokens(judge, rubric.max_tokens, self.config.thinking_tokens)
+            costs.append(self._cost(judge, tokens_in, tokens_out, batch))
             calls += count
         return calls, None if None in costs else sum(filter(None, costs))
 
@@ -193,8 +199,11 @@ class Judges:
 
     def _highest_cost(self, call_log: CallLog, calls: Sequence[Call]) -> float | None:
         tokens_in = sum(len(call.prompt) for call in calls) / CHARACTERS_PER_TOKEN
-        tokens_out = len(calls) * call_log.rubric.max_tokens
-        return self._cost(call_log.judge, tokens_in, tokens_out, self.config.batch)
+        each = reply_tokens(call_log.judge, call_log.rubric.max_tokens, self.config.thinking_tokens)
+        return self._cost(call_log.judge, tokens_in, len(calls) * each, self.config.batch)
+
+    def call_log(self, rubric: Rubric, judge: str | None = None) -> CallLog:
+        return CallLog(self.store, rubric, judge or self.name(rubric), self.identity(rubric, judge))
 
     def grade(
         self,
@@ -204,8 +213,7 @@ class Judges:
         judge: str | None = None,
     ) -> list[Grade]:
         """Return a grade for each item. Calls that failed in an earlier command are retried."""
-        name = judge or self.name(rubric)
-        call_log = CallLog(self.store, rubric, name, self.identity(rubric, judge))
+        call_log = self.call_log(rubric, judge)
         asked = [rubric.call(item) for item in items]
         calls = {call.prompt_hash: call for call in asked}
         known = call_log.grades(calls)
@@ -219,7 +227,7 @@ class Judges:
         elif new or any(grade.status == "submitted" for grade in known.values()):
             self._complete(call_log, calls, new)
             known = call_log.grades(calls)
-            _warn_of_bad_labels(rubric, name, [known[h] for h in calls])
+            warn_of_bad_labels(rubric, call_log.judge, list(known.values()))
         return [known[call.prompt_hash] for call in asked]
 
     def _unsent(self, calls: dict[str, Call], known: dict[str, Grade]) -> list[Call]:
@@ -243,33 +251,40 @@ class Judges:
         with self.store.lock(make_key("judge", call_log.judge_id, rubric.contents)):
             # Another process may have held the lock, and paid.
             self.spent = spent_since(self.store, self._began)
-            if new := self._unsent(calls, call_log.grades(calls)):
+            if new := self._unsent(calls, known := call_log.grades(calls)):
                 self._check_budget(call_log, new)
-                batch = self.config.batch and not name.startswith("hf:")
-                (self._submit if batch else self._send)(call_log, new)
+                if self.config.batch and not name.startswith("hf:"):
+                    self._submit(call_log, new)
+                else:
+                    self._send(call_log, new, known)
             self._collect(call_log, calls)
 
-    def _record(self, call_log: CallLog, replies: Sequence[tuple[Call, Reply]]) -> None:
+    def _record(self, call_log: CallLog, replies: Sequence[tuple[Call, Reply]]) -> list[Reply]:
+        """Store the replies, and return each with the status that reading it gave."""
         costs = [
             self._cost(call_log.judge, r.input_tokens or 0, r.output_tokens or 0, bool(r.batch_id))
             for _, r in replies
         ]
-        call_log.add([(*pair, cost) for pair, cost in zip(replies, costs, strict=True)])
+        statuses = call_log.add([(*pair, cost) for pair, cost in zip(replies, costs, strict=True)])
         self.spent += sum(filter(None, costs))
+        return [r._replace(status=s) for (_, r), s in zip(replies, statuses, strict=True)]
 
-    def _send(self, call_log: CallLog, calls: list[Call]) -> None:
+    def _send(self, call_log: CallLog, calls: list[Call], known: dict[str, Grade]) -> None:
         """Make the calls and record each reply at once, so a kill loses only those in flight."""
         rubric, name = call_log.rubric, call_log.judge
-        judge, queue, errors = self._judge(name), calls[::-1], 0
+        judge, failures = self._judge(name), 0
+        # Untried calls go first, then the oldest failures, so that no row holds up the rest.
+        tried = {prompt_hash: grade.created_at for prompt_hash, grade in known.items()}
+        queue = sorted(calls, key=lambda call: tried.get(call.prompt_hash, datetime.min))[::-1]
         width = 1 if name.startswith("hf:") else self.config.concurrency
         out: dict[Future[Reply], Call] = {}
 
         def keep(futures: Iterable[Future[Reply]]) -> list[Reply]:
             replies = {f: (out[f], f.result()) for f in futures if not f.exception()}
-            self._record(call_log, list(replies.values()))
+            read = self._record(call_log, list(replies.values()))
             for future in replies:
                 del out[future]
-            return [reply for _, reply in replies.values()]
+            return read
 
         progress = bar(rubric.name, len(calls), "calls", calls)
         with ThreadPoolExecutor(width) as pool, progress:
@@ -281,12 +296,13 @@ class Judges:
                         out[pool.submit(judge.ask, rubric, call)] = call
                     done = wait(out, return_when=FIRST_COMPLETED).done
                     for reply in keep(done):
-                        errors = errors + 1 if reply.status == "error" else 0
-                        require(
-                            errors < ERRORS_IN_A_ROW,
-                            f"{errors} calls to {name} failed in a row, the last with: "
-                            f"{reply.text} Repeat the command when that is fixed.",
-                        )
+                        failures = 0 if reply.status == "ok" else failures + 1
+                        if failures >= FAILURES_IN_A_ROW:
+                            untried = any(call.prompt_hash not in tried for call in queue)
+                            if untried or reply.status == "error":
+                                raise InputError(why_stopped(name, reply))
+                            # Some rows always fail, and retrying them must not bar a study.
+                            queue.clear()
                     progress.update(len([future.result() for future in done]))
             finally:
                 keep(list(out))
@@ -314,17 +330,3 @@ class Judges:
                 time.sleep(self.config.poll_seconds)
             replies = [results.get(c.prompt_hash, lost)._replace(batch_id=batch_id) for c in own]
             self._record(call_log, list(zip(own, replies, strict=True)))
-
-
-def _warn_of_bad_labels(rubric: Rubric, judge: str, grades: Sequence[Grade]) -> None:
-    """Warn if calls have failed, or if the judge has given every text the same label."""
-    if failed := Counter(v.status for v in grades if v.status != "ok"):
-        causes = ", ".join(f"{count:,} {status}" for status, count in failed.items())
-        log.warning("%s: no label for %s. Repeat the command to retry them.", rubric.name, causes)
-    answers = [v.answers for v in grades if v.answers]
-    labels = [x for a in answers for x in (a["sentences"] if rubric.per_sentence else [label(a)])]
-    if len(labels) > 1 and len(set(labels)) == 1 and labels[0] is not None:
-        log.warning(
-            "Warning: all %d %s labels from %s are the same (%g). Check that it can do this task.",
-            *(len(labels), rubric.name, judge, labels[0]),
-        )

@@ -1,6 +1,5 @@
 """A rubric: the prompt that a judge gets, and how its reply is read."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from stages.data.files import lines
+from stages.grading.answers import Answer, read_sentences
 from stages.grading.sentences import sentence_spans
 from stages.settings import make, make_key
 from tempbench.errors import InputError, nearest, require, require_positive
@@ -21,50 +21,6 @@ Fields = Mapping[str, str]
 """The texts that fill a rubric's prompt, by name."""
 Answers = dict[str, Any]
 """What a reply says, by name: whole numbers, texts, or under `sentences` a list of booleans."""
-
-MAX_CHOICES = 101
-_WHOLE_NUMBER = r"(-?[0-9]{1,9})(?!(?:[,.\-–/]?| or | to )\d)"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Answer:
-    """A whole number from `low` to `high`; without those, one of `choices`, or else any text."""
-
-    low: int | None = None
-    high: int | None = None
-    choices: tuple[str, ...] = ()
-    """For a number, what a local judge chooses among; by default the whole range."""
-    threshold: int | None = None
-    """Agreement is also reported on whether the number is this or more."""
-
-    def __post_init__(self) -> None:
-        low, high = self.low, self.high
-        require((low is None) == (high is None), "An answer needs both low and high, or neither.")
-        if low is not None and high is not None:
-            require(low < high, "An answer's low must be below its high.")
-            require(self.choices or high - low < MAX_CHOICES, "So wide a range needs choices.")
-
-    @property
-    def options(self) -> tuple[str, ...]:
-        if self.choices or self.low is None or self.high is None:
-            return self.choices
-        return tuple(map(str, range(self.low, self.high + 1)))
-
-    def read(self, name: str, reply: str, alone: bool) -> int | str | None:
-        """The value after `name:`. An answer that is `alone` may also be the whole reply."""
-        value = f"({'|'.join(map(re.escape, self.choices))})\\b" if self.choices else r"(\S.*)"
-        value = value if self.low is None else _WHOLE_NUMBER
-        named = rf"(?<!\w){re.escape(name)}[\"'*\s]*[:=][\"'*\s]*{value}"
-        found = [text.strip() for text in re.findall(named, reply, re.IGNORECASE)]
-        if alone and not self.options:
-            return re.sub(rf"(?i)^{re.escape(name)}:", "", reply.strip()).strip() or None
-        if alone and not found and (bare := re.fullmatch(rf"(?i)[\s*`]*{value}[\s*`.]*", reply)):
-            found = [bare[1]]
-        if len({text.casefold() for text in found}) != 1:
-            return None
-        if self.low is None or self.high is None:
-            return {c.casefold(): c for c in self.choices}.get(found[0].casefold(), found[0])
-        return int(found[0]) if self.low <= int(found[0]) <= self.high else None
 
 
 class Call(NamedTuple):
@@ -89,7 +45,9 @@ class Rubric:
     reply: str | None = None
     """A reply with each answer as $name, for a local judge to fill; by default `name: $name`."""
     per_sentence: bool = False
-    """Number the sentences of `generation`, and expect a JSON array of one boolean for each."""
+    """Number the sentences of `generation`, and expect a JSON array of their flags or numbers."""
+    api_ending: str | None = None
+    """Replaces the prompt's last paragraph for an API judge. It says how to write the answer."""
 
     def __post_init__(self) -> None:
         require_positive(self, "max_tokens")
@@ -98,6 +56,11 @@ class Rubric:
         require(Template(self.prompt).is_valid(), "In the prompt, write a dollar sign as $$.")
         require(self.fields, "The prompt has no field, such as $generation.")
         require("generation" in self.fields or not self.per_sentence, "It needs $generation.")
+        body, _, ending = self.prompt.rstrip().rpartition("\n\n")
+        require(
+            not self.api_ending or (body and not Template(ending).get_identifiers()),
+            "api_ending replaces the prompt's last paragraph, so that must hold no field.",
+        )
         for name, limit in (self.limits or {}).items():
             require(name in self.fields, f"limits names {name}, which is not in the prompt.")
             require(limit > 0, f"The limit of {name} must be above 0.")
@@ -128,6 +91,7 @@ class Rubric:
         """A hash of all that decides a label, apart from the judge.
 
         It leaves out `max_tokens`, so raising that keeps the answers that were not cut short.
+        It leaves out `api_ending` too, which changes the form of an answer and not the question.
         """
         answers = [(n, a.low, a.high, a.choices) for n, a in (self.answers or {}).items()]
         return make_key(self.prompt, self.limits, answers, self.reply, self.per_sentence)
@@ -145,15 +109,21 @@ class Rubric:
         prompt = Template(self.prompt).substitute(shown)
         return Call(make_key(self.contents, prompt), prompt, dict(fields), len(spans))
 
-    def read(self, call: Call, reply: str) -> Answers | None:
-        """Parse a reply. Return None unless it gives every answer, once and in range."""
+    def api_prompt(self, call: Call) -> str:
+        if not self.api_ending:
+            return call.prompt
+        return call.prompt.rstrip().rpartition("\n\n")[0] + "\n\n" + self.api_ending
+
+    def read(self, call: Call, reply: str, cut: bool = False) -> Answers | None:
+        """Parse a reply, which may be `cut` short. Return None unless every answer is clear."""
+        found: Answers
         if self.answers:
-            alone = len(self.answers) == 1
-            found = {name: a.read(name, reply, alone) for name, a in self.answers.items()}
-            return None if None in found.values() else found
-        arrays = re.findall(r"\[\s*(?:(?:true|false)(?:\s*,\s*(?:true|false))*\s*)?\]", reply)
-        flags = json.loads(arrays[0]) if len(arrays) == 1 else None
-        return {"sentences": flags} if flags is not None and len(flags) == call.sentences else None
+            labels = [*self.answers, *re.findall(r"(\w+):", self.form)]
+            read = Answer.read_alone if len(self.answers) == 1 else Answer.read
+            found = {name: read(a, name, reply, labels, cut) for name, a in self.answers.items()}
+        else:
+            found = {"sentences": read_sentences(reply, call.sentences)}
+        return None if None in found.values() else found
 
 
 def label(answers: Answers | None) -> float | None:

@@ -1,0 +1,126 @@
+"""Reads the answers in a judge's reply: exactly, or not at all."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tempbench.errors import require
+
+MAX_CHOICES = 101
+_WORDS = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
+    *("eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen"),
+    *("nineteen", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"),
+    *("hundred", "thousand"),
+)
+_VALUES = dict(zip(_WORDS, [*range(20), *range(20, 101, 10), 1000], strict=True))
+_ANY_NUMBER = re.compile(rf"\d{{1,9}}|\b(?:{'|'.join(_WORDS)})\b", re.IGNORECASE)
+_QUALIFIED = re.compile(r"\w|[.,]\d|-\w|[\s*(,]*(?:[+?%½¼¾]|or\b)", re.IGNORECASE)
+"""What makes something else of the number before it, as in 1e2, 1.1, 2-ish, 2+ and 2 or more."""
+_IS = r"[\"'*\s]*[:=][\"'*`\s]*"
+_FLAGS = r"\[\s*(?:true|false)(?:\s*,\s*(?:true|false))*\s*\]"
+
+
+def _numbers(text: str) -> set[int]:
+    """Return the numbers in a text, whether in digits or in words."""
+    found = _ANY_NUMBER.findall(text.casefold())
+    return {int(number) if number.isdigit() else _VALUES.get(number, -1) for number in found}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """A whole number from `low` to `high`; without those, one of `choices`, or else any text."""
+
+    low: int | None = None
+    high: int | None = None
+    choices: tuple[str, ...] = ()
+    """For a number, what a local judge chooses among; by default the whole range."""
+    threshold: int | None = None
+    """Agreement is also reported on whether the number is this or more."""
+
+    def __post_init__(self) -> None:
+        low, high = self.low, self.high
+        require((low is None) == (high is None), "An answer needs both low and high, or neither.")
+        if low is not None and high is not None:
+            require(low < high, "An answer's low must be below its high.")
+            require(self.choices or high - low < MAX_CHOICES, "So wide a range needs choices.")
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        if self.choices or self.low is None or self.high is None:
+            return self.choices
+        return tuple(map(str, range(self.low, self.high + 1)))
+
+    @property
+    def _pattern(self) -> str:
+        if self.low is not None:
+            return rf"(-?[0-9]{{1,9}})(?:\s*(?:/|out of|of)\s*{self.high}\b)?"
+        longest_first = sorted(self.choices, key=len, reverse=True)
+        return rf"({'|'.join(map(re.escape, longest_first))})(?!\w)"
+
+    def _value(self, statement: str) -> int | str | None:
+        """Return the value that a statement starts with, unless its rest puts that in doubt."""
+        if not self.options:
+            return statement.strip() or None
+        if not (start := re.match(self._pattern, statement, re.IGNORECASE)):
+            return None
+        rest = statement[start.end() :]
+        if self.low is None or self.high is None:
+            if re.match(rf"\W*(?:or\b|(?:and\W+)?{self._pattern}\W*$)", rest, re.IGNORECASE):
+                return None
+            return {choice.casefold(): choice for choice in self.choices}.get(start[1].casefold())
+        number = int(start[1])
+        if _QUALIFIED.match(rest) or _numbers(rest) - {number}:
+            return None
+        return number if self.low <= number <= self.high else None
+
+    def read(self, name: str, reply: str, labels: Sequence[str], cut: bool) -> int | str | None:
+        """Return the value after `name:`, if every place that has `name:` gives the same one.
+
+        A statement runs to the end of its line, a closing brace, or the next of the `labels`.
+        In a reply that was `cut` short, one of the statements must have reached its end.
+        """
+        following = "|".join([r'"\w+"', *(rf"(?<!\w){re.escape(label)}" for label in labels)])
+        end = rf"\n|\}}|(?:{following}){_IS}" if self.options else r"\n"
+        named = rf"(?<!\w){re.escape(name)}{_IS}(.*?)(?=({end})|\Z)"
+        statements = re.findall(named, reply, re.IGNORECASE)
+        values = [self._value(text) for text, _ in statements]
+        if None in values or len({str(value).casefold() for value in values}) != 1:
+            return None
+        return None if cut and not any(ended for _, ended in statements) else values[0]
+
+    def read_alone(
+        self, name: str, reply: str, labels: Sequence[str], cut: bool
+    ) -> int | str | None:
+        """Read a rubric's only answer, which needs no name if it has the first line to itself."""
+        if not self.options:
+            text = re.sub(rf"(?i)^{re.escape(name)}:", "", reply.strip()).strip()
+            return None if cut else text or None
+        if re.search(rf"(?<!\w){re.escape(name)}{_IS}", reply, re.IGNORECASE):
+            return self.read(name, reply, labels, cut)
+        first, newline, rest = re.sub(r"^[\s*`]*", "", reply).partition("\n")
+        if (cut and not newline) or not re.fullmatch(rf"(?i){self._pattern}[\s*`.]*", first):
+            return None
+        value = self._value(first)
+        if self.low is None or self.high is None:
+            mentioned = re.findall(rf"(?<!\w){self._pattern}", rest, re.IGNORECASE)
+            rivals = any(choice.casefold() != str(value).casefold() for choice in mentioned)
+        else:
+            rivals = any(self.low <= n <= self.high and n != value for n in _numbers(rest))
+        return None if rivals else value
+
+
+def read_sentences(reply: str, count: int) -> list[bool] | None:
+    """Return a flag for each of `count` sentences, from an array of flags or of their numbers."""
+    if arrays := re.findall(_FLAGS, reply):
+        flags: list[bool] = json.loads(arrays[0])
+        begun = re.findall(r"\[\s*(?:true|false)", reply)
+        return flags if len(begun) == 1 and len(flags) == count else None
+    arrays = re.findall(r"\[[^\[\]]*\]?", reply)
+    if len(arrays) != 1 or not re.fullmatch(r"\[\s*(\d{1,9}(\s*,\s*\d{1,9})*\s*)?\]", arrays[0]):
+        return None
+    numbers = [int(number) for number in re.findall(r"\d+", arrays[0])]
+    flags = [number in numbers for number in range(1, count + 1)]
+    # Fewer flags than numbers means that one was repeated, or names no sentence.
+    return flags if sum(flags) == len(numbers) else None
