@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import rich.table
 import typer
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from stages.results import Made
 
 WIDE = 10_000
+MOST_FOLDED_CELLS = 2000
+"""Rich takes about a third of a millisecond to lay out a cell, so larger tables go without it."""
+WIDEST_PADDING = 200
 
 
 def _harmless(text: str) -> str:
@@ -37,9 +41,25 @@ class Notes(logging.Handler):
         say(self.format(record))
 
 
-def _text(value: Any) -> Text:
+def _plain(value: Any) -> str:
     text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
-    return Text(_harmless(text))
+    return text if text.isprintable() else _harmless(text)
+
+
+def _text(value: Any) -> Text:
+    return Text(_plain(value))
+
+
+def _aligned(table: Table) -> str:
+    """Lay out a table with one line for each row. A very long cell widens only its own line."""
+    columns = []
+    for values in zip(table.columns, *table.rows, strict=True):
+        texts = [_plain(value).replace("\n", "\\n").replace("\t", "\\t") for value in values]
+        sizes = [len(text) if text.isascii() else cell_len(text) for text in texts]
+        width = min(max(sizes), WIDEST_PADDING)
+        columns.append([t + " " * (width - size) for t, size in zip(texts, sizes, strict=True)])
+        columns[-1].insert(1, "-" * width)
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
 def _grid(table: Table) -> rich.table.Table:
@@ -61,7 +81,10 @@ def show(tables: Iterable[Table]) -> None:
             console = Console(width=WIDE)
         if table.title:
             console.print(_text(table.title), style="bold", soft_wrap=True)
-        console.print(_grid(table))
+        if len(table.rows) * len(table.columns) > MOST_FOLDED_CELLS:
+            print(_aligned(table), flush=True)
+        else:
+            console.print(_grid(table))
         for note in table.notes:
             console.print(_text(note), style="dim", soft_wrap=True)
         console.print()
