@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stages.jobs.steps import Context, Step, run_steps
+from stages.report.poor_runs import poor_runs_table, warn_of_poor_runs
 from stages.results import Made, SomeFailedError, as_list, raising_input_errors
 from stages.table import Table
 from store import Store
@@ -119,6 +120,7 @@ class Bench:
     def _finish_runs(self, made: Made) -> Made:
         from tempbench.synthetic.order import ORDER_BENCHES
 
+        warn_of_poor_runs(made.done)
         caches = self._store.done(work.metadata.cache for work in made.done[:1])
         bench = caches[0].metadata.bench if caches else None
         suites = {None: "core", "process": "denoising"} | dict.fromkeys(ORDER_BENCHES, "order")
@@ -314,7 +316,9 @@ class Bench:
             from stages.report.site import write_report
 
             write_report(self._store, Path(out).expanduser())
-        return leaderboards(self._store) if self._store.exists() else []
+        if not self._store.exists():
+            return []
+        return [*leaderboards(self._store), *poor_runs_table(self._store)]
 
     def feature(self, run: Named, feature: int) -> list[Table]:
         """One feature's top windows, its profile, and the labels that it predicts."""

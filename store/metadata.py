@@ -107,6 +107,11 @@ class RunMetadata(Metadata):
     tokens_seen: int | None = None
     precision: str | None = None
 
+    @property
+    def worse_than_mean(self) -> bool:
+        """The NMSE is measured about the held-out mean, so predicting that mean scores 1."""
+        return self.nmse is not None and self.nmse > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationMetadata(Metadata):

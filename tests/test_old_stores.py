@@ -91,8 +91,12 @@ def test_an_old_store_opens_whole_and_its_stopped_run_resumes(cli, tmp_path, arc
         assert rows(cli.store, view, ", ".join(f'"{c}"' for c in columns))[1] == expected, view
     expected = load_file(tmp_path / "arrays.safetensors")
     torch.testing.assert_close(arrays(cli.store), expected, atol=1e-4, rtol=1e-4)
-    assert "delta_gc" in cli("report").out
-    assert "interrupted" in cli("status").out
+    report, status = cli("report").out, cli("status").out
+    assert "delta_gc" in report and "interrupted" in status
+    poor = cli.sql("SELECT run FROM curves WHERE step = 4 AND nmse > 1")
+    flagged = [line.split()[0] for line in status.splitlines() if "worse than predicting" in line]
+    listed = report.partition("Runs that are worse than predicting the mean")[2].split()
+    assert poor and all(row["run"] in flagged and row["run"] in listed for row in poor)
     assert "already done" in cli(*f"train txc-base {SMALL} --cache text".split()).err
     assert "Resuming from step 2" in cli(*STOPPED.split()).err
 

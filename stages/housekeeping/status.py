@@ -23,6 +23,8 @@ def _details(work: Work[Any]) -> str:
         )
     if isinstance(about, RunMetadata):
         nmse = "no value" if about.nmse is None else f"{about.nmse:.3f}"
+        if about.worse_than_mean:
+            nmse = f"{about.nmse:.4g} (worse than predicting the mean)"
         dead = "" if about.dead is None else f", {about.dead:,} dead"
         smoke = ", smoke run" if about.smoke else ""
         return f"held-out NMSE {nmse}, L0 {about.l0:.1f}{dead}{smoke}"

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from stages import descriptions
 from stages.descriptions import UNDESCRIBED
 from stages.report.comparisons import DRAWS_SQL, comparison
-from stages.report.variants import Row, Variants, as_words, shared_options, variant_names
+from stages.report.variants import (
+    Row,
+    Variants,
+    as_words,
+    poor_run_notes,
+    shared_options,
+    variant_names,
+)
 from stages.report.verdicts import VERDICTS_SQL, verdict_table
 from stages.table import Table
 from store import Store
@@ -89,7 +96,7 @@ def _ranking(
     shared = shared_options(row["dictionary"] for row in rows if row["variant"])
     common = " ".join(as_words(shared, without=["method"]))
     cache = rows[0]["cache"] and f"Cache {rows[0]['cache']}{common and '; all with '}{common}."
-    notes = [cache, description.note]
+    notes = [cache, description.note, *poor_run_notes(rows)]
     if any(row["smoke"] for row in rows):
         notes.append("A smoke run has under 1,000 steps. Do not publish it.")
     headings = ["dictionary", "seeds", *(column.heading for column in columns)]

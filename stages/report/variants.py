@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from stages.report.poor_runs import poor_runs
 from store import Store
 from tempbench.shipped import shipped
 
@@ -28,6 +29,8 @@ class Variant(NamedTuple):
     """Its settings, with the version of the method that made it as `method`."""
     cache_id: str
     style: Style
+    poor_runs: list[str]
+    """The names of its runs that are worse than predicting the mean."""
 
 
 class Variants:
@@ -40,7 +43,7 @@ class Variants:
             for order, (arch, own) in enumerate(shipped("locked_archs").items())
         }
         built_in = len(styles)
-        self._variants = {}
+        self._variants, poor = {}, poor_runs(store)
         for row in store.select("FROM variants ORDER BY external, label"):
             label = row["label"]
             if row["external"] and (label in styles or label in (s.label for s in styles.values())):
@@ -49,7 +52,8 @@ class Variants:
             new = Style(len(styles), label, COLOURS[n % len(COLOURS)], MARKERS[n % len(MARKERS)])
             options = {**(row["options"] or {}), "method": row["method"]}
             style = styles.setdefault(label, new)
-            self._variants[row["variant"]] = Variant(label, options, row["cache_id"], style)
+            names = [work.name for work in poor if work.metadata.variant == row["variant"]]
+            self._variants[row["variant"]] = Variant(label, options, row["cache_id"], style, names)
 
     def select(self, sql: str) -> list[Row]:
         """Run a query. A row with a `variant` gains its Variant, or None, as `dictionary`."""
@@ -58,6 +62,13 @@ class Variants:
             if "variant" in row:
                 row["dictionary"] = self._variants.get(row["variant"])
         return rows
+
+
+def poor_run_notes(rows: Iterable[Row]) -> list[str]:
+    """Return a note that names the poor runs of these rows' variants, if they have any."""
+    variants = filter(None, (row.get("dictionary") for row in rows))
+    names = ", ".join(sorted({name for variant in variants for name in variant.poor_runs}))
+    return [f"Worse than predicting the mean (held-out NMSE over 1): {names}."] if names else []
 
 
 def shared_options(variants: Iterable[Variant]) -> dict[str, str]:

@@ -20,6 +20,7 @@ from stages.report.figure_2 import FIGURE_2
 from stages.report.figure_13 import FIGURE_13
 from stages.report.figures import STYLE, Plot
 from stages.report.leaderboards import Leaderboard, each_leaderboard
+from stages.report.poor_runs import POOR_RUNS_SQL, poor_runs_table
 from stages.report.site import browsers, runs
 from stages.report.site.overview import literal, overview
 from stages.report.site.publish import publish
@@ -152,6 +153,7 @@ class _Draft:
     def pages(self) -> None:
         scores, figure, gaps = overview(self.store, self.variants, self.described)
         summary = [*self.exhibit("overview", figure.sql, [scores]), *self.plot(figure)]
+        summary += self.exhibit("poor-runs", POOR_RUNS_SQL, poor_runs_table(self.store))
         pages: dict[str, dict[str, Any]] = {
             "index": {"title": "Overview", "exhibits": summary, "gaps": gaps},
             **dict(self.suite_pages()),

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from stages.descriptions import UNDESCRIBED
 from stages.report.figures import CONTROL_COLOUR, Plot, best_variants, drawable, grouped
 from stages.report.leaderboards import column_of, measured_on, spread
-from stages.report.variants import Row, Style, Variants, variant_names
+from stages.report.variants import Row, Style, Variants, poor_run_notes, variant_names
 from stages.table import Table
 from store import Store
 from tempbench.evals.description import Column, Description, Metric
@@ -225,6 +225,7 @@ def overview(
         "are noise. A star marks the best of several configs, which flatters it. n/a: no command "
         "can make it for that cache and layer."
     )
+    notes += poor_run_notes(row for standing in shown for row in standing.best.values())
     columns = ["task", "score", *(style.label for style in styles), "controls", "measured on"]
     parts = [("", [standing.first for standing in shown])] if shown else []
     return (

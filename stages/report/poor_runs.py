@@ -1,0 +1,32 @@
+"""The runs that reconstruct their cache worse than its mean does."""
+
+from collections.abc import Iterable
+
+from stages.table import Table, table_of
+from store import Store, Work
+from store.metadata import RunMetadata
+from tempbench.progress import log
+
+POOR_RUNS_SQL = """\
+SELECT run, arch, steps, smoke, (facts ->> 'nmse')::DOUBLE AS nmse
+FROM runs JOIN work ON key = run_id
+WHERE runs.status IN ('done', 'removed') AND nmse > 1
+ORDER BY smoke, nmse DESC
+"""
+
+
+def poor_runs(store: Store) -> list[Work[RunMetadata]]:
+    return [work for work in store.work(RunMetadata) if work.metadata.worse_than_mean]
+
+
+def warn_of_poor_runs(runs: Iterable[Work[RunMetadata]]) -> None:
+    if names := ", ".join(work.name for work in runs if work.metadata.worse_than_mean):
+        fix = "If you trained it here, try a lower --lr or more --steps."
+        log.warning("Warning: worse than predicting the mean: %s. %s", names, fix)
+
+
+def poor_runs_table(store: Store) -> list[Table]:
+    """Return a table of those runs, or no table if there are none."""
+    note = "Predicting the held-out mean has an NMSE of 1. A smoke run may only need more steps."
+    rows = store.select(POOR_RUNS_SQL)
+    return [table_of(rows, "Runs that are worse than predicting the mean", note)] if rows else []

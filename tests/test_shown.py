@@ -1,0 +1,52 @@
+"""What the commands say of a run that has failed to learn, and how they print a long table."""
+
+import time
+
+import pytest
+import torch
+
+import tempbench
+from store import Store
+
+WORSE = "orse than predicting the mean"
+
+
+def test_a_run_that_is_worse_than_the_mean_says_so_everywhere(cli, tmp_path, sketches):
+    # So far from zero, an error that was measured about zero would be tiny for any dictionary.
+    x = 1000 + torch.randn(40, 8, 4, generator=torch.Generator().manual_seed(0))
+    tempbench.Bench(cli.store).cache(x, name="far")
+    train = "train topk --k-pos 4 --d-sae 16 --batch-size 32 --set warmup_steps=1 --steps"
+    assert WORSE not in "".join(cli(*f"{train} 60 --lr 0.01 --name good".split())[1:])
+    assert WORSE not in cli("report").out
+    trained = cli(*f"{train} 3 --lr 10 --name bad".split())
+    assert WORSE in trained.out and f"{WORSE}: bad." in trained.err
+    assert [line.split()[0] for line in cli("status").out.splitlines() if WORSE in line] == ["bad"]
+    unscored = cli("report").out
+    assert WORSE in unscored and "bad" in unscored and "good" not in unscored
+    assert f"{WORSE} (held-out NMSE over 1): bad." in cli("eval", "core").out
+    cli("report", "--out", tmp_path / "site")
+    for page in ("index", "suite-core"):
+        assert WORSE in (tmp_path / "site" / f"{page}.html").read_text()
+
+
+@pytest.fixture
+def empty(cli):
+    with Store(cli.store).transaction():
+        return cli
+
+
+def test_a_long_table_prints_about_as_fast_as_csv(empty):
+    sql = "SELECT range AS n, range / 7 AS x, 'row ' || range AS name FROM range(20000)"
+    seconds = {}
+    for form in ("csv", "table"):
+        start = time.process_time()
+        lines = empty("report", "--sql", sql, "--format", form).out.splitlines()
+        seconds[form] = time.process_time() - start
+    assert lines[0] == "n      x         name" and lines[20001] == "19999  2857      row 19999"
+    assert seconds["table"] < 5 * seconds["csv"] + 0.5
+
+
+def test_a_long_table_stays_aligned_and_its_text_harmless(empty):
+    texts = "['猫猫', '[b]', chr(27) || chr(10), NULL][range % 4 + 1]"
+    out = empty("report", "--sql", f"SELECT {texts} AS t, 1 AS n FROM range(2000)").out
+    assert out.splitlines()[2:6] == ["猫猫    1", "[b]     1", r"\x1b\n  1", "        1"]
