@@ -184,7 +184,9 @@ def test_an_old_stores_replies_are_read_again_and_only_the_ambiguous_paid_for(cl
     flags = {"raw_response": "[true, false]", "answers": '{"sentences": [true, false]}'}
     rows.append(rows[1] | flags | {"rubric": "sentences", "prompt_hash": "b1a8932306dc1585"})
     with duckdb.connect(cli.store / "tempbench.duckdb") as db:
+        db.execute("UPDATE judge_replies SET raw_response = 'COUNT: 0 - 1' WHERE label = 0")
         insert(db, "judge_replies", rows)
+    assert "may have misread" in cli("report").out
 
     def labels():
         sql = "FROM judge_calls WHERE seconds < 0 AND rubric = 'backtracking'"

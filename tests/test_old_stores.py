@@ -92,7 +92,7 @@ def test_an_old_store_opens_whole_and_its_stopped_run_resumes(cli, tmp_path, arc
     expected = load_file(tmp_path / "arrays.safetensors")
     torch.testing.assert_close(arrays(cli.store), expected, atol=1e-4, rtol=1e-4)
     report, status = cli("report").out, cli("status").out
-    assert "delta_gc" in report and "interrupted" in status
+    assert "delta_gc" in report and "interrupted" in status and "misread" not in report
     poor = cli.sql("SELECT run FROM curves WHERE step = 4 AND nmse > 1")
     flagged = [line.split()[0] for line in status.splitlines() if "worse than predicting" in line]
     listed = report.partition("Runs that are worse than predicting the mean")[2].split()

@@ -1,6 +1,7 @@
 """The leaderboards: one table for each set of scores that can be compared."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -24,6 +25,14 @@ from tempbench.evals.description import Column, Description, Metric
 COMPARABLE = ("suite", "model", "cache", "layer", "data", "settings", "judge", "protocol")
 """Scores can be compared if they agree in all of these columns."""
 _L0 = "SELECT variant, avg(l0) AS l0 FROM runs GROUP BY variant"
+_UNREAD = """
+SELECT DISTINCT judge FROM judge_replies
+WHERE status = 'unread' AND prompt_hash IN (SELECT prompt_hash FROM judge_items WHERE for_study)
+"""
+_DOUBT = (
+    "An earlier release may have misread some of this judge's replies. Repeat the `tempbench "
+    "steer` commands that used it before you publish."
+)
 
 
 class Leaderboard(NamedTuple):
@@ -112,6 +121,7 @@ def each_leaderboard(
     scores, draws = variants.select(f"FROM summary ORDER BY {order}"), variants.select(DRAWS_SQL)
     verdicts = variants.select(VERDICTS_SQL)
     l0 = {row["variant"]: row["l0"] for row in variants.select(_L0)}
+    doubted = {row["judge"] for row in variants.select(_UNREAD)}
     place = itemgetter("protocol", "cache", "layer")
     wanted = (row for row in scores if protocols is None or row["protocol"] in protocols)
     for (suite, *_), group in groupby(wanted, itemgetter(*COMPARABLE)):
@@ -124,7 +134,10 @@ def each_leaderboard(
             names = variant_names(rows)
             after = verdict_table(decided, names) if decided else comparison(drawn, names)
             headline = Column(decided[0]["metric"], decided[0]["budget"]) if decided else None
-            tables = [_ranking(description, rows, l0, headline), after]
+            ranking = _ranking(description, rows, l0, headline)
+            if rows[0]["judge"] in doubted:
+                ranking = replace(ranking, notes=[*ranking.notes, _DOUBT])
+            tables = [ranking, after]
             yield Leaderboard(description, rows, [table for table in tables if table])
 
 
