@@ -49,6 +49,7 @@ SHARED = (
     "warmup_steps",
     "lr_decay",
     "skip_outliers",
+    "skip_positions",
 )
 """The options that a rival should be trained with too."""
 

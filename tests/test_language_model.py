@@ -69,7 +69,7 @@ def by_hand(lm, writes):
         hidden = output[0] if isinstance(output, tuple) else output
         hidden += writes[torch.arange(hidden.shape[1]) % len(writes)]
 
-    with lm._blocks[2].register_forward_hook(hook):
+    with lm.blocks[2].register_forward_hook(hook):
         yield
 
 

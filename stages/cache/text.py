@@ -16,14 +16,21 @@ from typing import IO, Any, Literal
 from stages.cache import held_out
 from stages.data import Data, Record, open_data
 from stages.data.source import Hub
-from stages.inputs.models import Dtype, model_identity, model_metadata, named_model
+from stages.inputs.models import (
+    Dtype,
+    model_identity,
+    model_metadata,
+    named_model,
+    template_identity,
+)
 from stages.jobs.graph import Job
 from stages.jobs.progress import Progress
 from stages.jobs.resources import check_disk, disk_use
 from stages.settings import changed, make_key, make_name
 from store import Outcome, Request, Running, Store
 from store.metadata import CacheMetadata
-from tempbench.activations.cache import is_complete
+from tempbench.activations.cache import Cache, is_complete
+from tempbench.activations.sinks import report_leading_outliers
 from tempbench.activations.writer import CacheWriter, Entry
 from tempbench.devices import describe
 from tempbench.errors import InputError, require, require_positive
@@ -109,6 +116,7 @@ class Corpus:
     def __init__(self, config: CacheConfig, data: Data, lm: LanguageModel) -> None:
         self._config, self._data, self._lm = config, data, lm
         self._file: IO[str]
+        self._has_chats = config.chat
         self._held_out: dict[int, bool] = {}
         self._moved: list[int] = []
         self._skipped = self.sequences = self.tokens = 0
@@ -117,23 +125,32 @@ class Corpus:
         c, self._skipped = self._config, 0
         for number, record in enumerate(self._data.records([c.text_column])):
             content = _content(record, c.text_column)
+            self._has_chats |= isinstance(content, list)
             if content and (isinstance(content, list) or len(content.strip()) >= c.min_characters):
                 yield number, content
             else:
                 self._skipped += 1
 
+    def template_identity(self) -> list[str]:
+        """What the chat template adds to the key, once `documents` has fingerprinted a file."""
+        unread = isinstance(self._data, Hub) and self._config.text_column != "text"
+        if unread and template_identity(self._lm):
+            next(self.documents(), None)
+        return template_identity(self._lm) if self._has_chats else []
+
     def _pieces(self) -> Iterator[tuple[int, int, str, Tokens]]:
         """Each sequence with its row, a hash of its document's first tokens, and its opening."""
         c, tokenizer = self._config, self._lm.tokenizer
+        limit = c.context * c.sequences if c.chunks else c.context
         # The key covers this many documents, and each gives a sequence or more.
         for row, content in islice(self.documents(), c.sequences):
             opening = held_out.opening(_words(content), c.context)
             if isinstance(content, str) and c.chat:
                 content = [{"role": "user", "content": content}]
             text = content if isinstance(content, str) else render_chat(tokenizer, content)
-            tokens = tokenize(tokenizer, text, templated=not isinstance(content, str))
+            tokens = tokenize(tokenizer, text, not isinstance(content, str), limit)
             digest = hashlib.sha256(str(tokens.ids[: c.context]).encode()).digest()
-            pieces = chunks(tokens, c.context, tokenizer.bos_token_id is not None)
+            pieces = chunks(tokens, c.context, tokenizer.bos_token_id)
             for piece in islice(pieces, None if c.chunks else 1):
                 yield row, int.from_bytes(digest[:7]), opening, piece
 
@@ -193,7 +210,8 @@ def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetada
     layers, corpus = list(parse_layers(config.layer)), Corpus(config, data, lm)
     contents = data.fingerprint(text for _, text in islice(corpus.documents(), config.sequences))
     column = config.text_column if isinstance(data, Hub) else None
-    key = make_key("cache", VERSION, changed(config), model_identity(lm), layers, contents, column)
+    inputs = [model_identity(lm), layers, contents, column, *corpus.template_identity()]
+    key = make_key("cache", VERSION, changed(config), *inputs)
     if moved := corpus.moved():
         key = make_key(key, moved)
     metadata = CacheMetadata(
@@ -213,13 +231,14 @@ def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetada
             check_room(most_tokens)
         corpus.read()
         check_room(corpus.tokens)
-        _ = lm.model
+        _ = lm.blocks
 
     def action(running: Running) -> Outcome:
         about = {"config": request.config, **metadata.as_dict()}
         with Progress(running, corpus.sequences, "sequences") as progress:
             progress.flush()
             made = writer.write(running.folder, about, progress.advance)
+        report_leading_outliers(Cache(running.folder))
         return Outcome(replace(metadata, **made.counts()))
 
     return Job(

@@ -51,7 +51,7 @@ def _job(run: Run, text: str) -> Job[Any]:
         return Outcome(tables={"exclusive_rows": [row._asdict() for row in rows]})
 
     request = Request(key, name, metadata, config={"text": text}, inputs=[run.work.key])
-    return Job(request, action, prepare=lambda: lm.model)
+    return Job(request, action, prepare=lambda: lm.blocks)
 
 
 class ExclusiveStep(Step):

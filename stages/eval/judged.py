@@ -11,6 +11,7 @@ from stages.data import Data, Record, open_data
 from stages.data.stored import Stored
 from stages.eval.inputs import D, Provenance, Texts, TextsConfig, moved_rows
 from stages.inputs.evaluation_cache import Capture, EvaluationCache, Passage
+from stages.inputs.models import template_identity
 from stages.inputs.runs import Run
 from stages.inputs.traces import HISTORY, OFFSET, as_traces, read_traces
 from store import Store
@@ -143,6 +144,7 @@ def _read_rollouts(
                 yield Passage(prompt + answer, Tokens(ids[:end], spans[:end]), notes, start)
 
     contents = ["rollouts", VERSION, list(columns), data.fingerprint(rollouts())]
+    contents += template_identity(lm)
     return EvaluationCache(store, capture, data.label, contents, passages)
 
 

@@ -49,8 +49,7 @@ class LabelsConfig(TextsConfig):
 def _passages(spec: Labelled, capture: Capture, left_out: Counter[str]) -> Iterator[Passage]:
     context = min(CONTEXT, capture.lm.max_positions or CONTEXT)
     for e in spec.sample(left_out):
-        ids, spans = tokenize(capture.lm.tokenizer, e.text)
-        ids, spans = ids[:context], spans[:context]
+        ids, spans = tokenize(capture.lm.tokenizer, e.text, limit=context)
         if len(ids) < 2:
             left_out["texts with no token after position 0"] += 1
             continue

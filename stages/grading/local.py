@@ -5,7 +5,7 @@ import time
 
 from stages.grading.call_log import Reply
 from stages.grading.rubric import Call, Rubric
-from stages.inputs.models import model_identity, named_model
+from stages.inputs.models import decoding_identity, model_identity, named_model, template_identity
 from stages.settings import make_key
 from tempbench.lm.choosing import Chooser
 from tempbench.lm.generation import Sampling, chat_ids, generate
@@ -15,8 +15,9 @@ VERSION = 1
 
 class Local:
     def __init__(self, model: str) -> None:
-        self._lm = named_model(model)
-        self.identity = make_key(VERSION, model_identity(self._lm))
+        self._lm = lm = named_model(model)
+        method = [*template_identity(lm), *decoding_identity(lm)]
+        self.identity = make_key(VERSION, model_identity(lm), *method)
 
     def check(self) -> None:
         chat_ids(self._lm.tokenizer, "Hello")

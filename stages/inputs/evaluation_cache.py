@@ -143,7 +143,7 @@ class EvaluationCache:
         size = self._writer.size(sum(entry.stored for entry in self._entries()))
         size -= disk_use(self._store.root / str(self._request.path))
         check_disk(self._store.root, size, f"Reading {self.label}", "Give fewer rows")
-        _ = self.capture.lm.model
+        _ = self.capture.lm.blocks
 
     def _write(self, running: Running) -> Outcome:
         with replacing(running.folder / PASSAGES) as draft:

@@ -7,7 +7,9 @@ import transformers
 
 from stages.jobs.dry_run import Preview
 from store.metadata import ModelMetadata, Weights
-from tempbench.errors import require
+from tempbench.errors import InputError, require
+from tempbench.lm.checks import WRONG_CACHE
+from tempbench.lm.generation import chat_ids
 from tempbench.lm.model import LanguageModel
 from tempbench.lm.source import Source, locate
 
@@ -67,6 +69,30 @@ def model_metadata(lm: LanguageModel) -> ModelMetadata:
 def model_identity(lm: LanguageModel) -> list[str]:
     """What goes into a key: the contents of its weights, wherever they lie."""
     return [source.revision for source in (lm.source, lm.adapter) if source]
+
+
+def template_identity(lm: LanguageModel) -> list[str]:
+    """What the key of work on chats adds: nothing, unless the template lacks BOS or has a date.
+
+    Stores can hold work in which such a template got a BOS, or the day's date.
+    """
+    tokenizer, parts = lm.tokenizer, []
+    template, bos = str(tokenizer.chat_template or ""), tokenizer.bos_token_id
+    if template and bos is not None:
+        try:
+            opens_with_bos = chat_ids(tokenizer, "Hello")[0] == bos
+        except InputError:  # it may take other conversations
+            opens_with_bos = "bos_token" in template
+        if not opens_with_bos:
+            parts.append("no BOS")
+    if "strftime_now" in template:
+        parts.append("fixed date")
+    return parts
+
+
+def decoding_identity(lm: LanguageModel) -> list[str]:
+    """What a key adds for a model whose KV cache is wrong, as stored work may be."""
+    return ["no KV cache"] if lm.model_type in WRONG_CACHE else []
 
 
 def preview_model(preview: Preview, model: str | None, adapter: str | None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from stages.data import open_data
 from stages.grading.judges import Judges, Need, Pending
 from stages.inputs.evaluation_cache import EvaluationCache, Passage
-from stages.inputs.models import chosen_model, model_metadata
+from stages.inputs.models import chosen_model, model_metadata, template_identity
 from stages.inputs.runs import Run
 from stages.settings import make_key
 from stages.steer.questions import read_questions, user_messages
@@ -17,7 +17,7 @@ from stages.steer.study import Condition, Study, grader, record_once, study_rubr
 from store import Outcome
 from store.metadata import RolloutsMetadata
 from tempbench.errors import require, require_positive
-from tempbench.lm.tokens import Tokens, render_chat, tokenize
+from tempbench.lm.tokens import render_chat, tokenize
 from tempbench.progress import log
 from tempbench.shipped import FOLDER
 from tempbench.steering import misalignment
@@ -91,10 +91,11 @@ class Misalignment(Study[MisalignmentConfig]):
             for message in self._messages:
                 turn = [{"role": "user", "content": message}]
                 text = render_chat(lm.tokenizer, turn, for_reply=True)
-                ids, spans = tokenize(lm.tokenizer, text, templated=True)
-                yield Passage(text, Tokens(ids[: c.context], spans[: c.context]), {})
+                tokens = tokenize(lm.tokenizer, text, templated=True, limit=c.context)
+                yield Passage(text, tokens, {})
 
-        capture, contents = self.runs[0].capture(lm), ["messages", self._messages, c.context]
+        capture = self.runs[0].capture(lm)
+        contents = ["messages", self._messages, c.context, *template_identity(lm)]
         return EvaluationCache(self.store, capture, self._label, contents, passages).folder()
 
     def _misread(self, key: str) -> bool:

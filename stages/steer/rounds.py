@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any, Literal
 
-from stages.inputs.models import Dtype, chosen_model, model_identity, model_metadata
+from stages.inputs.models import (
+    Dtype,
+    chosen_model,
+    decoding_identity,
+    model_identity,
+    model_metadata,
+    template_identity,
+)
 from stages.inputs.runs import Run
 from stages.jobs.graph import Job, perform
 from stages.jobs.progress import Progress
@@ -67,10 +74,15 @@ class Rounds:
     def lm(self) -> LanguageModel:
         return self.config.language_model(self.usual)
 
-    def identity(self) -> list[object]:
-        return [VERSION, model_identity(self.lm), self.lm.dtype, self.config.seed]
+    def _method(self) -> list[object]:
+        decoding = decoding_identity(self.lm)
+        return [VERSION, model_identity(self.lm), self.lm.dtype, self.config.seed, *decoding]
 
-    def _prepare(self, rows: Sequence[Row], sampling: Sampling) -> None:
+    def identity(self) -> list[object]:
+        """What decides the answer to a prompt. A round's own key holds its prompts' tokens."""
+        return [*self._method(), *template_identity(self.lm)]
+
+    def _prepare(self, rows: Sequence[Row], sampling: Sampling, steers: bool) -> None:
         longest, most = max(len(row.ids) for row in rows), self.lm.max_positions
         require(
             most is None or longest + sampling.max_tokens <= most,
@@ -78,7 +90,7 @@ class Rounds:
             f"the {most} positions of {self.lm.source.name}. Ask for fewer with --set.",
         )
         self.check()
-        _ = self.lm.model
+        _ = self.lm.blocks if steers else self.lm.model
 
     def generate(
         self,
@@ -96,7 +108,7 @@ class Rounds:
             slabs = slab_count(run.config.window, write.mode)
             shape = [run.config.layer, write.norm, slabs, write.mode == "V2", write.prompt]
             source = [shape, [own.key, write.mode] if own else None]
-        key = make_key("generate", self.identity(), name, rows, sampling, source)
+        key = make_key("generate", self._method(), name, rows, sampling, source)
         metadata = GenerationMetadata(study=self.study, round=name, run=own.key if own else None)
         request = Request(
             key,
@@ -127,7 +139,7 @@ class Rounds:
             return Outcome()
 
         device = describe(self.lm.device)
-        prepare = partial(self._prepare, rows, sampling)
+        prepare = partial(self._prepare, rows, sampling, steers=write is not None)
         perform(self.store, Job(request, action, device, prepare, assist=lambda _: batches.fill()))
         sql = "SELECT text, token_ids FROM generation_rows WHERE key = ? ORDER BY position"
         stored = zip(rows, self.store.select(sql, key), strict=True)

@@ -222,6 +222,11 @@ class Shard:
             return torch.zeros_like(self.index.token_ids, dtype=torch.bool)
         return self.index.token_ids == self._bos_id
 
+    def positions(self) -> Tensor:
+        """(tokens,): each token's place in its sequence, from 1, as position 0 is not stored."""
+        offsets = self.index.offsets
+        return torch.arange(int(offsets[-1])) - offsets[:-1].repeat_interleave(offsets.diff()) + 1
+
     def take(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
         """The activations of these tokens, as (len(tokens), layers · d) in the stored dtype."""
         if len(self.activations) == 1:

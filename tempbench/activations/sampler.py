@@ -41,7 +41,7 @@ class Picks(NamedTuple):
 
 
 def _stretches(
-    shard: Shard, held_out: bool, skip_outliers: bool
+    shard: Shard, held_out: bool, skip_outliers: bool, skip_positions: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Start and length of each longest stretch of usable tokens within one sequence."""
     index = shard.index
@@ -49,6 +49,8 @@ def _stretches(
     usable &= ~shard.is_bos()
     if skip_outliers:
         usable &= ~shard.outliers()
+    if skip_positions:
+        usable &= shard.positions() >= skip_positions
     joined = torch.zeros(len(usable) + 1, dtype=torch.bool)
     joined[1:-1] = usable[1:] & usable[:-1]
     joined[index.offsets] = False
@@ -64,14 +66,21 @@ class Sampler:
     """
 
     def __init__(
-        self, cache: Cache, length: int | None, held_out: bool = False, skip_outliers: bool = False
+        self,
+        cache: Cache,
+        length: int | None,
+        held_out: bool = False,
+        skip_outliers: bool = False,
+        skip_positions: int = 0,
     ) -> None:
         self.shards = cache.shards
         self.width = cache.manifest.d * len(cache.layers)
         self.dtype = self.shards[0].dtype
         self._length = length
         self.offsets = np.cumsum([0, *(len(shard.index.token_ids) for shard in self.shards)])
-        found = [_stretches(shard, held_out, skip_outliers) for shard in self.shards]
+        found = [
+            _stretches(shard, held_out, skip_outliers, skip_positions) for shard in self.shards
+        ]
         starts, lengths = zip(*found, strict=True)
         self._starts = np.concatenate([*map(np.add, starts, self.offsets)])
         self._lengths = np.concatenate(lengths)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,38 +10,68 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tempbench.errors import require
-from tempbench.lm.generation import forward
+from tempbench.lm.checks import trial_ids
+from tempbench.lm.generation import forward, plain_logits
 from tempbench.lm.model import LanguageModel
 
 
+class _Text:
+    """A growing text. If `cached`, each of its tokens is read only once."""
+
+    def __init__(self, lm: LanguageModel, cached: bool) -> None:
+        self._lm, self._cached = lm, cached
+        self.ids: list[int] = []
+        self._cache: Any = None
+
+    @torch.no_grad()
+    def extend(self, ids: Sequence[int]) -> None:
+        self.ids += ids
+        if ids and self._cached:
+            batch = torch.tensor([ids], device=self._lm.device)
+            logits, self._cache = forward(self._lm, batch, self._cache, logits_to_keep=1)
+            self._next = logits[:, -1:]
+
+    def logits(self, options: Tensor) -> Tensor:
+        """The logits (options, n, vocabulary) that predict each token of `options` (options, n)."""
+        count, length = options.shape
+        if not self._cached:
+            text = options.new_tensor(self.ids).expand(count, -1)
+            return plain_logits(self._lm, torch.cat([text, options[:, :-1]], 1), length)
+        cache = deepcopy(self._cache)
+        cache.reorder_cache(options.new_zeros(count))
+        later = forward(self._lm, options, cache)[0][:, :-1]
+        return torch.cat([self._next.expand(count, -1, -1), later], 1)
+
+
+def _trial(lm: LanguageModel, cached: bool) -> Tensor:
+    """The logits of two options, after a text that came in three parts."""
+    ids, text = trial_ids(lm.model, 14), _Text(lm, cached)
+    for part in (ids[:5], ids[5:6], ids[6:8]):
+        text.extend(part)
+    return text.logits(torch.tensor(ids[8:], device=lm.device).view(2, 3))
+
+
 class Chooser:
-    """Scores continuations of one prompt, which it reads only once."""
+    """Scores continuations of one prompt."""
 
     def __init__(self, lm: LanguageModel, prompt: Sequence[int]) -> None:
         self._lm = lm
-        self.length = 0
-        self._cache: Any = None
-        self._read(prompt)
+        self._text = _Text(lm, lm.cache_works("choosing", partial(_trial, lm)))
+        self._text.extend(prompt)
+
+    @property
+    def length(self) -> int:
+        """The tokens of the prompt and of the reply so far."""
+        return len(self._text.ids)
 
     def _ids(self, text: str) -> list[int]:
         return list(self._lm.tokenizer(text, add_special_tokens=False)["input_ids"])
 
     @torch.no_grad()
-    def _read(self, ids: Sequence[int]) -> None:
-        if ids:
-            batch = torch.tensor([ids], device=self._lm.device)
-            logits, self._cache = forward(self._lm, batch, self._cache, logits_to_keep=1)
-            self._next = logits[:, -1:]
-            self.length += len(ids)
-
-    @torch.no_grad()
     def log_likelihoods(self, options: Sequence[Sequence[int]]) -> Tensor:
         """The log-probability (options,) that each sequence of token ids comes next."""
-        cache = deepcopy(self._cache)
         ids = pad_sequence([torch.tensor(o) for o in options], True, -1).to(self._lm.device)
-        cache.batch_repeat_interleave(len(options))
-        later = forward(self._lm, ids.clamp(min=0), cache)[0][:, :-1]
-        logits = torch.cat([self._next.expand(len(options), -1, -1), later], 1).float()
+        logits = self._text.logits(ids.clamp(min=0)).float()
         chosen = logits.log_softmax(-1).gather(2, ids.clamp(min=0)[..., None])[..., 0]
         return chosen.where(ids >= 0, 0).sum(1)
 
@@ -52,7 +83,7 @@ class Chooser:
         """
         reply = texts[0].rstrip(" ")
         eos = self._lm.tokenizer.eos_token_id
-        self._read(self._ids(reply))
+        self._text.extend(self._ids(reply))
         for i, own in enumerate(options):
             # A tokenizer joins a space to the word that follows it.
             space = " " if texts[i].endswith(" ") else ""
@@ -61,6 +92,6 @@ class Chooser:
             scores = self.log_likelihoods([self._ids(piece) + ending for piece in pieces])
             require(scores.isfinite().any(), f"{self._lm.source.name} gave NaN or infinity.")
             best = pieces[int(scores.argmax())]
-            self._read(self._ids(best))
+            self._text.extend(self._ids(best))
             reply += best
         return reply

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from tempbench.devices import default_device, make_room
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
+from tempbench.lm.checks import cache_works, check_model, find_blocks, hidden_of, refusal
 from tempbench.lm.directions import check_feature, feature_slabs
 from tempbench.lm.positions import tracking_positions
 from tempbench.lm.source import Source, full_name, locate
 from tempbench.lm.tokens import pieces, tokenize
+from tempbench.progress import log
 from tempbench.sparse import Codes
 from tempbench.sparse.pooling import trailing
 
@@ -69,9 +71,18 @@ class LanguageModel:
             f"{source.name} is a {config.model_type} model, not a causal language model.",
         )
         text = config.get_text_config()
+        require(
+            hasattr(text, "hidden_size") and hasattr(text, "num_hidden_layers"),
+            f"Cannot use {source.name} ({config.model_type}): its config gives no single width "
+            "and number of layers. Choose another model.",
+        )
+        self.model_type: str = config.model_type
         self.d: int = text.hidden_size
         self.n_layers: int = text.num_hidden_layers
         self.max_positions: int | None = getattr(text, "max_position_embeddings", None)
+        self._caps_attention = bool(getattr(text, "attn_logit_softcapping", None))
+        self.cache_trials: dict[str, bool] = {}
+        """For each use of the KV cache that was tried, whether it gave a plain pass's logits."""
 
     @property
     def name(self) -> str:
@@ -93,31 +104,44 @@ class LanguageModel:
             len(tokenizer) > len(tokenizer.all_special_ids),
             f"{self.source.name} holds no tokenizer. Save one beside the model.",
         )
+        require(
+            hasattr(tokenizer, "backend_tokenizer"),
+            f"{self.source.name} has a {type(tokenizer).__name__}, which cannot say where its "
+            "tokens lie in a text. Choose a model with a tokenizer.json.",
+        )
         return tokenizer
 
     @cached_property
     def model(self) -> Any:
-        """The Hugging Face model, frozen and in evaluation mode."""
+        """The Hugging Face model, frozen, in evaluation mode, and checked on a few tokens."""
         make_room(self._unload if self._unloadable else None)
         wide = self.device.type == "cpu" or 12 * self.n_layers * self.d**2 < SMALL_MODEL
         dtype = "float32" if self.dtype == "auto" and wide else self.dtype
         model, report = self._load(
-            transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True
+            transformers.AutoModelForCausalLM,
+            dtype=dtype,
+            # SDPA cannot cap attention logits, and some versions of transformers use it anyway.
+            attn_implementation="eager" if self._caps_attention else None,
+            output_loading_info=True,
         )
         missing = sorted(report["missing_keys"])
         require(not missing, f"{self.source.name} lacks weights such as {missing[:3]}.")
         model = self._adapted(model, self.adapter) if self.adapter else model
-        return model.to(self.device).eval().requires_grad_(False)
+        model = model.to(self.device).eval().requires_grad_(False)
+        self._layer_fault = check_model(model, self.source.name, self.n_layers, self.d)
+        return model
 
     def _unload(self) -> None:
-        for name in ("model", "_blocks"):
+        for name in ("model", "blocks"):
             vars(self).pop(name, None)
 
     def _adapted(self, model: Any, adapter: Source) -> Any:
         from peft import PeftModel
 
         try:
-            tuned = PeftModel.from_pretrained(model, adapter.name, revision=adapter.hub_revision)
+            tuned = PeftModel.from_pretrained(
+                model, adapter.name, revision=adapter.hub_revision, strict_adapter_check="error"
+            )
             require(
                 not tuned.active_peft_config.is_prompt_learning,
                 f"{adapter.name} adds virtual tokens. Give an adapter that changes weights.",
@@ -132,9 +156,20 @@ class LanguageModel:
             ) from error
 
     @cached_property
-    def _blocks(self) -> nn.ModuleList:
-        lists = (m for m in self.model.get_decoder().modules() if isinstance(m, nn.ModuleList))
-        return next(blocks for blocks in lists if len(blocks) == self.n_layers)
+    def blocks(self) -> nn.ModuleList:
+        """The blocks whose outputs are the layers. Raises InputError if they cannot be read."""
+        model = self.model
+        if self._layer_fault:
+            raise refusal(model, self.source.name, self._layer_fault)
+        return find_blocks(model, self.n_layers)
+
+    def cache_works(self, use: str, trial: Callable[[bool], Tensor]) -> bool:
+        """Whether the KV cache serves this use. `trial(cached)` gives logits, and is tried once."""
+        if use not in self.cache_trials:
+            self.cache_trials[use] = cache_works(self.model, trial)
+            if not self.cache_trials[use]:
+                log.info("%s is %s without its KV cache, which is slower.", self.name, use)
+        return self.cache_trials[use]
 
     def check(self, layers: Sequence[int], context: int) -> None:
         """Refuse a range of layers that the model lacks, or more positions than it reads."""
@@ -160,9 +195,10 @@ class LanguageModel:
         """
 
         def hook(_block: nn.Module, _inputs: object, output: Any) -> Any:
-            return (edit(output[0]), *output[1:]) if isinstance(output, tuple) else edit(output)
+            edited = edit(hidden_of(output))
+            return edited if isinstance(output, Tensor) else (edited, *output[1:])
 
-        with self._blocks[layer].register_forward_hook(hook, prepend=first):
+        with self.blocks[layer].register_forward_hook(hook, prepend=first):
             yield
 
     @torch.no_grad()

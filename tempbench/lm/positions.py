@@ -18,7 +18,7 @@ def tracking_positions(decoder: nn.Module) -> Iterator[Callable[[int], Tensor]]:
     """
     names = list(signature(decoder.forward).parameters)
     inputs: dict[str, Any] = {}
-    cached = 0
+    cached = read = 0
 
     def note(_decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal inputs, cached
@@ -26,9 +26,15 @@ def tracking_positions(decoder: nn.Module) -> Iterator[Callable[[int], Tensor]]:
         inputs = {name: given.get(name) for name in ("position_ids", "attention_mask")}
         # The cache's length has to be read now, before the first block adds to it.
         caches = [value for value in given.values() if hasattr(value, "get_seq_length")]
-        cached = int(caches[0].get_seq_length()) if caches else 0
+        if caches:
+            cached = int(caches[0].get_seq_length())
+        else:  # a recurrent state does not tell its length, and goes on from the last pass
+            resumes = any(given.get(name) is not None for name in ("state", "cache"))
+            cached = read if resumes else 0
 
     def positions(count: int) -> Tensor:
+        nonlocal read
+        read = cached + count
         given, mask = inputs["position_ids"], inputs["attention_mask"]
         if isinstance(given, Tensor) and given.ndim == 2:
             return given

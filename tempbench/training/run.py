@@ -12,6 +12,7 @@ import torch
 
 from tempbench.activations.cache import Cache
 from tempbench.activations.memory import Activations, as_cache
+from tempbench.activations.sinks import report_leading_outliers
 from tempbench.devices import default_device, make_room
 from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.checks import check_local
@@ -81,6 +82,8 @@ class Setup:
         `about` goes into its config file, and `observe` is given the steps already done.
         """
         config, training, checkpoint = self.config, self.training, folder / CHECKPOINT
+        if not training.skip_outliers:
+            report_leading_outliers(cache, training.skip_positions)
         sampler = samples(cache, config, training)
         monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
         epochs = training.steps * training.batch_size / len(sampler)

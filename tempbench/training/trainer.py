@@ -37,6 +37,8 @@ class TrainConfig:
     seed: int = 42
     skip_outliers: bool = False
     """Train on no sample that holds an outlier token."""
+    skip_positions: int = 0
+    """Train on none of a sequence's first positions, this many with position 0."""
     precision: Precision = "auto"
     """The precision of matrix products. Weights stay in fp32."""
     kernels: Literal["auto", "torch"] = field(default="auto", compare=False)
@@ -48,7 +50,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "batch_size", "lr", "eval_every", "checkpoint_every")
-        require_positive(self, "warmup_steps", or_zero=True)
+        require_positive(self, "warmup_steps", "skip_positions", or_zero=True)
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         require(
             0 <= self.lr_decay <= 1,
@@ -72,12 +74,14 @@ def samples(
     cache: Cache, dictionary: DictionaryConfig, config: TrainConfig, held_out: bool = False
 ) -> Sampler:
     """A sampler of what this dictionary reads, from one split of the cache."""
-    sampler = Sampler(cache, dictionary.sample_length, held_out, config.skip_outliers)
+    sampler = Sampler(
+        cache, dictionary.sample_length, held_out, config.skip_outliers, config.skip_positions
+    )
     require(
         len(sampler),
         f"No {'held-out' if held_out else 'training'} sequence of the cache has "
-        f"{dictionary.sample_length or 1} usable tokens in a row. Lower --window, or cache more "
-        "or longer texts.",
+        f"{dictionary.sample_length or 1} usable tokens in a row. Lower --window or "
+        "skip_positions, or cache more or longer texts.",
     )
     return sampler
 

@@ -27,7 +27,7 @@ _INPUTS = (
 """The settings that a key takes by content."""
 _TRAINING = (
     *("k_pos", "k_win", "d_sae", "steps", "batch_size"),
-    *("lr", "warmup_steps", "lr_decay", "skip_outliers"),
+    *("lr", "warmup_steps", "lr_decay", "skip_outliers", "skip_positions"),
 )
 """The settings that every architecture takes."""
 

@@ -7,8 +7,12 @@ const percent = (rate) => `${Number((100 * rate).toPrecision(2))}%`;
 const oneLine = (tokens) => tokens.join("").replaceAll("\n", "↵");
 
 function excerpt(f, i, reach) {
-  const tokens = texts[f.sequences[i]], start = f.starts[i], end = start + about.window_size;
-  const mark = make("mark", "", oneLine(tokens.slice(start, end)));
+  const tokens = texts[f.sequences[i]], start = f.starts[i];
+  let end = start + about.window_size;
+  // A character of several tokens is the last one's text, which a cut sequence may lack.
+  while (tokens[end - 1] === "") end++;
+  const cut = end > tokens.length ? "\ufffd" : "";
+  const mark = make("mark", "", oneLine(tokens.slice(start, end)) + cut);
   mark.style.setProperty("--strength", `${12 + (28 * f.activations[i]) / f.activations[0]}%`);
   const before = tokens.slice(Math.max(0, start - reach), start);
   return make("span", "excerpt", oneLine(before), mark, oneLine(tokens.slice(end, end + reach)));

@@ -1,0 +1,39 @@
+"""Huge activations at the start of sequences, where some models keep their attention sinks."""
+
+import torch
+
+from tempbench.activations.cache import Cache
+from tempbench.progress import log
+
+LEADING = 16
+"""The positions that count as a sequence's start."""
+
+
+def leading_outliers(cache: Cache) -> int:
+    """How many positions, with position 0, cover those at the start where outliers crowd; or 0.
+
+    They crowd where at least 1% of the tokens are outliers, and ten times the share that are
+    at a typical position.
+    """
+    if not any(cache.manifest.outliers):
+        return 0
+    bins = 4 * LEADING
+    tokens, outliers = torch.zeros(bins), torch.zeros(bins)
+    for shard in cache.each_shard():
+        positions = shard.positions()
+        tokens += positions.bincount(minlength=bins)[:bins]
+        outliers += positions[shard.outliers()].bincount(minlength=bins)[:bins]
+    shares = outliers / tokens  # NaN where no sequence has the position
+    crowded = (shares >= 0.01) & (shares > 10 * shares.nanmedian()) & (outliers > 1)
+    return max((position + 1 for position in range(LEADING) if crowded[position]), default=0)
+
+
+def report_leading_outliers(cache: Cache, skipped: int = 0) -> None:
+    """Warn if outliers crowd in leading positions beyond the `skipped` ones."""
+    if (count := leading_outliers(cache)) > skipped:
+        log.warning(
+            "Outliers crowd in the first %d positions, and can dominate a dictionary's loss. To "
+            "leave those positions out, train with --set skip_positions=%d.",
+            count,
+            count,
+        )
