@@ -88,7 +88,7 @@ def test_an_own_class_has_seeds_and_an_edit_is_never_taken_for_finished(bench, c
     first, second = (run.load().encoder.weight for run in runs)
     assert (first - second).abs().max() > 0.05
     assert "mine" in str(bench.eval("denoising", runs))
-    assert bench.sql("FROM summary WHERE metric = 'auc'").seeds.tolist() == [2]
+    assert bench.sql("FROM summary WHERE metric = 'auc' AND control IS NULL").seeds.tolist() == [2]
 
     later = tempbench.Bench(cli.store)
     assert "mine" in cli("eval", "denoising").out
@@ -278,6 +278,7 @@ def test_a_new_suite_is_one_object_and_one_line(bench, cli, tmp_path, monkeypatc
     assert "longest atom" in (tmp_path / "site/suite-norms.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_example_architecture_reaches_the_leaderboard(cli, monkeypatch):
     monkeypatch.setenv("TEMPBENCH_STORE", str(cli.store))
     monkeypatch.setattr(sys, "argv", ["", "300"])

@@ -29,7 +29,7 @@ def test_denoising_controls_reach_their_known_values_and_windows_beat_one_token(
     )
     assert scores(cli, "control = 'bayes'")["r2_global"] == pytest.approx(0.691, abs=0.012)
     assert scores(cli, "control = 'raw'")["r2_global"] == pytest.approx(0.44, abs=0.012)
-    assert scores(cli, "arch = 'txc-base'")["r2_global"] > 0.5
+    assert scores(cli, "arch = 'txc-base' AND control IS NULL")["r2_global"] > 0.5
 
 
 @pytest.mark.parametrize("arch", ["txc-base", "stacked"])
@@ -53,7 +53,7 @@ def test_denoising_scores_match_the_slow_way(cli, arch):
     z = (z / covering).reshape(240, -1)
     atoms = dictionary.slabs().mean(1).numpy()
     matched = abs(truth.directions.numpy() @ atoms.T / np.linalg.norm(atoms, axis=1)).argmax(1)
-    actual = scores(cli, "run = 'r'")
+    actual = scores(cli, "run = 'r' AND control IS NULL")
     for name, traces in (("global", truth.states), ("local", truth.firings)):
         y = traces.reshape(240, 20).double().numpy()
         r2 = Ridge(alpha=1).fit(z[:192], y[:192]).score(z[192:], y[192:])

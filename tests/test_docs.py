@@ -140,7 +140,14 @@ def _shrink(monkeypatch):
         monkeypatch.setattr(owner, "train", train)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or blocks(p, "python")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page in ("README", "tutorial") else [])
+        for page in PAGES
+        if commands(page) or blocks(page, "python")
+    ],
+)
 def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch, request):
     if page != "README":
         request.getfixturevalue("sketches")

@@ -81,6 +81,7 @@ def launch(script, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_a_launch_shares_shards_and_jobs_and_resumes_after_a_kill(
     cli, models, corpus, tmp_path, capsys, monkeypatch
 ):

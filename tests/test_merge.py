@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from test_old_stores import STORES, rows
 
 import tempbench
-from store import Store, StoreError
+from store import Store
 from store.database import insert
 from store.metadata import CacheMetadata, RunMetadata
 from store.query import query
@@ -218,6 +218,6 @@ def test_what_cannot_be_merged_is_refused(cli, here, there, tmp_path, monkeypatc
     change(there, "UPDATE work SET path = 'runs/../../elsewhere' WHERE kind = 'run'")
     assert "would not have written" in cli.refused("import", there.path)
     change(there, "INSERT INTO migrations VALUES (1000)")
-    with pytest.raises(StoreError, match="newer TempBench"):
+    with pytest.raises(tempbench.InputError, match="newer TempBench"):
         tempbench.Bench(tmp_path / "new").import_(there.path)
     assert not (tmp_path / "new").exists()

@@ -124,7 +124,7 @@ def test_a_verdict_names_what_to_run_and_then_follows_the_store(bench, cli, tmp_
     control = re.search(r", (\w+)", row["against"])
     scores = bench.sql(
         "FROM summary WHERE task IS NULL AND metric = 'pr_auc' AND budget = 5"
-    ).fillna("")
+    ).fillna({"control": ""})
     means = scores.set_index(["arch", "control"])["mean"]
     assert row["difference"] == pytest.approx(
         means["txc-base", ""] - means["topk", control[1] if control else ""]

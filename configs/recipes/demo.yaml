@@ -2,16 +2,17 @@ description: Does a window help? A bench where it must, then pythia-70m; in minu
 parameters:
   out: tempbench-report
 steps:
-  - cache: {model: switches}
+  - cache: {model: motifs, held_out_sequences: 500}
   - train:
       arch: [topk, txc-base]
-      window: 2
-      k_win: 1
+      window: 3
+      k_win: 2
       d_sae: 96
-      steps: 1000
+      steps: 1500
       batch_size: 256
       lr: 3.0e-3
       warmup_steps: 50
+      lr_decay: 0.2
       aux_weight: 0
       seed: [1, 2, 3]
   - eval: {suite: order}

@@ -60,7 +60,7 @@ def _ranking(
     columns = [column for column in description.columns if column in present]
     columns += [c for c in present if c.metric not in metrics and c.task is None]
     columns = sorted(columns or present, key=lambda column: column != headline)
-    with_l0 = "l0" not in metrics
+    with_l0 = "l0" not in metrics and any(l0.get(row["variant"]) for row in rows)
     entries: dict[tuple[str | None, str | None], dict[Column, Row]] = {}
     for row in rows:
         if (column := column_of(row)) in columns:

@@ -249,8 +249,11 @@ class NumbaKernels(Kernels, threading.local):
         size = max(256, LARGE_FLOATS // len(weight))
         if len(x) <= size or torch.is_autocast_enabled("cpu"):
             return _linear(x, weight, bias)
-        with torch.inference_mode(False):
-            out = self._scratch.resize_(len(x), len(weight))
+        floats = len(x) * len(weight)
+        if len(self._scratch) < floats:  # not resize_, which fails once NumPy has seen the memory
+            with torch.inference_mode(False):
+                self._scratch = self._scratch.new_empty(floats)
+        out = self._scratch[:floats].view(len(x), len(weight))
         if not ONEDNN:
             return torch.addmm(bias, x, weight.T, out=out)
         for part, target in zip(x.split(size), out.split(size), strict=True):
