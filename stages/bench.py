@@ -100,13 +100,13 @@ class Bench:
         return made
 
     def _add_scores(self, made: Made, tables: bool = True) -> None:
-        about = (work.metadata for work in made.done)
-        if protocols := {m.protocol for m in about if isinstance(m, EvaluationMetadata)}:
+        done = [work for work in made.done if isinstance(work.metadata, EvaluationMetadata)]
+        if protocols := {work.metadata.protocol for work in done}:
             from stages.report.leaderboards import leaderboards
             from stages.report.verdicts import conclusions
 
             made.tables += leaderboards(self._store, protocols) if tables else []
-            made.verdicts = conclusions(self._store, protocols)
+            made.verdicts = conclusions(self._store, [work.key for work in done])
 
     def _finish(self, made: Made, next_command: str) -> Made:
         made.next_command = next_command

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, groupby, islice
 from operator import itemgetter
@@ -25,8 +25,10 @@ Row = dict[str, Any]
 
 _STALE = "FROM verdict_sources ANTI JOIN verdict_rows USING (protocol, sources)"
 _SCORES = """
-SELECT h.*, c.draws, v.label, v.options, v.external, r.d_sae
+SELECT h.*, c.draws, v.label, v.options, v.external, r.d_sae, r.window_size,
+    (w.config -> 'windows')::INTEGER[] AS windows
 FROM headline_scores h
+JOIN work w ON w.key = eval_id
 JOIN comparisons c
     ON c.key = eval_id AND c.task IS NOT DISTINCT FROM h.task
     AND c.control IS NOT DISTINCT FROM h.control
@@ -36,12 +38,15 @@ WHERE protocol = ? AND h.value IS NOT NULL
 ORDER BY h.cache, h.layer, r.d_sae, h.task, variant, h.seed
 """
 _PER_TOKEN = """
-SELECT run FROM runs
+SELECT variant, path FROM runs
 WHERE cache = ? AND layer = ? AND d_sae = ? AND status = 'done' AND window_size = 1
-    AND arch NOT IN ('tfa', 'tfa-pos') AND NOT list_contains(?, run)
+    AND arch NOT IN ('tfa', 'tfa-pos')
+    AND json_type(config, '$.sizes.stored_length') IS DISTINCT FROM 'NULL'
 """
+SCORE_ALL = "repeat this evaluation without naming runs"
 SHARED = (
     "k_pos",
+    "k_win",
     "d_sae",
     "steps",
     "batch_size",
@@ -66,6 +71,11 @@ class _Scored:
     @property
     def seeds(self) -> set[int]:
         return {row["seed"] for row in self.rows}
+
+    def was_given(self, window: int) -> bool:
+        """Whether this window was among those being compared when its rivals were scored."""
+        given = (row["windows"] for row in self.rows)
+        return window == 1 or all(own is None or window in own for own in given)
 
     def by_control(self) -> dict[str | None, list[Comparison]]:
         found = defaultdict(list)
@@ -101,13 +111,23 @@ class _Scored:
         return f"`{self.train_command(first['arch'], self.options, fresh)}`"
 
 
-def _advice(store: Store, verdict: Verdict, own: _Scored, rival: _Scored | None) -> str | None:
-    """What would settle an undecided verdict."""
+def _has_other_rivals(store: Store, own: _Scored, rivals: Collection[str]) -> bool:
+    """Whether the store could score a per-token variant that this verdict has gone without."""
+    runs = store.select(_PER_TOKEN, *itemgetter("cache", "layer", "d_sae")(own.rows[0]))
+    return any(r["variant"] not in rivals and (store.root / r["path"]).exists() for r in runs)
+
+
+def _advice(
+    store: Store, verdict: Verdict, own: _Scored, rivals: Mapping[str, _Scored]
+) -> str | None:
+    """What would settle an undecided verdict, or could overturn a favourable one."""
     first, gap = own.rows[0], verdict.difference
+    is_headline_win = verdict.answer == "window helps" and first["task"] is None
+    if is_headline_win and _has_other_rivals(store, own, rivals):
+        return f"Not every per-token run was compared with it: {SCORE_ALL}."
     if verdict.needs == "rival":
-        place = first["cache"], first["layer"], first["d_sae"], [row["run"] for row in own.rows]
-        if names := [row["run"] for row in store.select(_PER_TOKEN, *place)]:
-            return f"Score its rival too: repeat this evaluation with {shlex.join(names[:6])}."
+        if _has_other_rivals(store, own, rivals):
+            return f"Score it together with its rival: {SCORE_ALL}."
         seeds = own.seeds - {None} or range(1, ENOUGH_SEEDS + 1)
         command = own.train_command("topk", SHARED, seeds)
         return f"Train its rival with `{command}`, and evaluate again."
@@ -116,8 +136,8 @@ def _advice(store: Store, verdict: Verdict, own: _Scored, rival: _Scored | None)
             "It beats the rival but not clearly its own untrained start, so the gain may not be "
             "learned. Train it for longer, or with a smaller --k-win."
         )
-    if verdict.needs == "seeds" and rival:
-        commands = " and ".join(side.more_seeds() for side in (own, rival))
+    if verdict.needs == "seeds" and verdict.rival:
+        commands = " and ".join(side.more_seeds() for side in (own, rivals[verdict.rival[0]]))
         return f"The seeds differ too much. Train {commands}, and evaluate again."
     if verdict.needs == "rows" and gap:
         # The interval narrows with the root of the count, until it no longer holds the margin.
@@ -140,9 +160,12 @@ def _against(own: _Scored, rival: _Scored, control: str | None) -> str:
 def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
     """A row for each variant that reads several tokens, of one cache, d_sae and task."""
     scores = {name: scored.by_control() for name, scored in variants.items()}
-    rivals = {name: own for name, own in scores.items() if any(map(reads_several_tokens, own))}
-    for name in (name for name in scores if name not in rivals and None in scores[name]):
-        verdict, own = decide(scores[name], rivals), variants[name]
+    per_token = [name for name, own in scores.items() if any(map(reads_several_tokens, own))]
+    for name in (name for name in scores if name not in per_token and None in scores[name]):
+        own = variants[name]
+        window = own.rows[0]["window_size"]
+        rivals = {key: variants[key] for key in per_token if variants[key].was_given(window)}
+        verdict = decide(scores[name], {key: scores[key] for key in rivals})
         rival = variants[verdict.rival[0]] if verdict.rival else None
         mean, low, high = verdict.difference or (None, None, None)
         yield {
@@ -155,8 +178,18 @@ def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
             "high": high,
             "seeds": verdict.seeds,
             "order_matters": verdict.order_matters,
-            "advice": _advice(store, verdict, own, rival),
+            "advice": _advice(store, verdict, own, rivals),
         }
+
+
+def _qualify(rows: Sequence[Row]) -> None:
+    """Say so where a mean over tasks wins only because one rival has to serve every task."""
+    for mean in (row for row in rows if row["task"] is None and row["answer"] == "window helps"):
+        tasks = [row for row in rows if row["variant"] == mean["variant"] and row["task"]]
+        gaps = [row["difference"] for row in tasks if row["difference"] is not None]
+        if gaps and (gap := np.mean(gaps)) <= MARGIN:
+            caveat = f"But against each task's own best rival, the mean difference is {gap:+.3f}."
+            mean["advice"] = f"{caveat} {mean['advice'] or ''}".strip()
 
 
 def refresh(store: Store) -> None:
@@ -169,6 +202,7 @@ def refresh(store: Store) -> None:
             for row in group:
                 variants[row["variant"]].rows.append(row)
             rows += [stale | row for row in _verdicts(store, variants)]
+        _qualify(rows)
         if rows:
             with store.transaction() as db:
                 db.execute("DELETE FROM verdict_rows WHERE protocol = ?", [stale["protocol"]])

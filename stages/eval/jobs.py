@@ -85,11 +85,13 @@ class Evaluation:
             protocol=protocol,
             question=make_key(self.name, asked, data.origin, [*scored, *extra]),
         )
+        # A verdict checks that its rivals were given its window.
+        compared = {"windows": self.windows} if part == "rivals" and is_per_token(c) else {}
         request = Request(
             key,
             make_name(key, self.name, *extra, run.work.default_name if of_run else "controls"),
             metadata,
-            config=asdict(self.inputs.config) | asdict(self.config),
+            config=asdict(self.inputs.config) | asdict(self.config) | compared,
             inputs=[str(scored[0]), *(r.work.key for r in needs), *(c.key for c in data.caches)],
         )
 

@@ -1,7 +1,7 @@
 """Verdicts as tables and sentences."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -22,8 +22,12 @@ SELECT h.*, draws FROM headline_scores h
 JOIN comparisons c
     ON c.key = eval_id AND c.task IS NOT DISTINCT FROM h.task AND c.control = h.control
 WHERE h.run IS NULL AND h.value IS NOT NULL AND suite = 'tokens'
-    AND protocol NOT IN (SELECT protocol FROM headline_scores WHERE run IS NOT NULL)
-ORDER BY protocol, eval_id, h.task NULLS LAST, h.control
+    AND h.task IS NOT NULL AND list_contains(?::VARCHAR[], eval_id)
+ORDER BY protocol, eval_id, h.task, h.control
+"""
+_SCORED = """
+SELECT DISTINCT protocol, cache, layer FROM evaluations
+WHERE run_id IS NOT NULL AND list_contains(?::VARCHAR[], eval_id)
 """
 MOST_SENTENCES, MOST_TASK_ROWS = 8, 60
 """For one leaderboard. The view `verdicts` has the rest."""
@@ -75,11 +79,13 @@ def verdict_table(rows: Sequence[Row], names: Mapping[str, str]) -> Table:
     return Table(columns, lines, f"Does the window help? By {_heading(rows[0])}", notes)
 
 
-def sentence(row: Row, name: str) -> str:
+def sentence(row: Row, name: str, with_cache: bool = False) -> str:
     """A verdict with its difference, its interval and its rival, and any advice after it."""
     details = [
         text for text in (row["data"], row["settings"]) if text not in ("", None, row["suite"])
     ]
+    if with_cache:
+        details.append(f"layer {row['layer']} of the cache {row['cache']}")
     where = f"{row['suite']} ({', '.join(details)})" if details else row["suite"]
     if row["against"] is None:
         return f"Undecided on {where}: {name} has no rival. {row['advice']}"
@@ -137,17 +143,21 @@ def _screen(rows: Sequence[Row]) -> str:
     )
 
 
-def conclusions(store: Store, protocols: Collection[str]) -> list[str]:
-    """The sentences with which an evaluation of these protocols ends."""
-    rows = [row for row in Variants(store).select(VERDICTS_SQL) if row["protocol"] in protocols]
+def conclusions(store: Store, keys: Sequence[str]) -> list[str]:
+    """The sentences for the evaluations with these keys. Controls without runs are a screen."""
+    place, title = itemgetter("protocol", "cache", "layer"), itemgetter("suite", "data", "settings")
+    scored = set(map(place, store.select(_SCORED, keys)))
+    every = Variants(store).select(VERDICTS_SQL)
+    rows = [row for row in every if row["task"] is None and place(row) in scored]
     found = []
-    for _, group in groupby(rows, itemgetter("protocol", "cache", "layer")):
-        means = [row for row in group if row["task"] is None]
+    for here, group in groupby(rows, place):
+        means = list(group)
         names = variant_names(means)
-        found += [sentence(row, names[row["variant"]]) for row in means[:MOST_SENTENCES]]
+        alike = any(title(row) == title(means[0]) and place(row) != here for row in rows)
+        found += [sentence(row, names[row["variant"]], alike) for row in means[:MOST_SENTENCES]]
         if len(means) > MOST_SENTENCES:
             found.append(f"The view verdicts has {len(means) - MOST_SENTENCES:,} more.")
-    screens = [r for r in store.select(_SCREENS) if r["protocol"] in protocols and r["task"]]
+    screens = [row for row in store.select(_SCREENS, keys) if place(row) not in scored]
     if screens:
         found += [_screen(list(own)) for _, own in groupby(screens, itemgetter("eval_id", "task"))]
         found.append(

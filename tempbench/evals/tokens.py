@@ -66,10 +66,15 @@ class Config:
 
 
 def skip_reason(window: int, shape: object, config: Config) -> str | None:
+    if window > 1 and config.windows and window not in config.windows:
+        return (
+            f"Its window of {window} is not among those being compared, so no rival would see the "
+            "same tokens. Add it to windows, for every run that you compare."
+        )
     if window > config.first:
         return (
             f"Its window of {window} is not full at position {config.first}, the first that is "
-            f"scored. Add it to windows, or raise first_position, for every run that you compare."
+            f"scored. Raise first_position, for every run that you compare."
         )
     return None
 

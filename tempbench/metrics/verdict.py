@@ -104,8 +104,8 @@ def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
     """
     own = variant[None]
 
-    def beats(first: Seeds, second: Seeds | None) -> bool:
-        return bool(second and difference(first, second).low > 0)
+    def beats(first: Seeds, second: Seeds | None, with_seeds: bool = True) -> bool:
+        return bool(second and difference(first, second, with_seeds).low > 0)
 
     shuffled = None
     if "shuffled" in variant:
@@ -126,12 +126,17 @@ def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
     if np.isnan(gap.low):
         return verdict._replace(needs="rows")
     best_single, best_several = single[_best(single)], several[_best(several)]
-    if not any(beats(side, variant["prior"]) for side in (own, best_single, best_several)):
+    # Two seeds that differ can hide any score, which is no evidence that it is absent.
+    leaders, prior = (own, best_single, best_several), variant["prior"]
+    if not any(beats(side, prior) for side in leaders):
+        if any(beats(side, prior, with_seeds=False) for side in leaders):
+            return verdict._replace(needs="seeds")
         return verdict._replace(answer="no signal")
     if gap.low > MARGIN:
         if beats(own, variant.get("untrained")):
             return verdict._replace(answer="window helps")
-        return verdict._replace(needs="training")
+        hidden = beats(own, variant.get("untrained"), with_seeds=False)
+        return verdict._replace(needs="seeds" if hidden else "training")
     if gap.high < MARGIN:
         pools = beats(best_several, best_single)
         return verdict._replace(answer="pooling is enough" if pools else "one token is enough")

@@ -1,0 +1,110 @@
+"""A verdict holds only against rivals that had a fair chance, and says what it is a verdict of."""
+
+import re
+import shlex
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import tempbench
+from stages.eval.inputs import TrainingCache
+from stages.eval.suites import SUITES
+from tempbench.evals import tokens
+from tempbench.evals.labelled_tokens import LabelledTokens
+from tempbench.metrics.verdict import Comparison, decide
+
+SIZES = {"d_sae": 4, "steps": 2, "batch_size": 8}
+HEADLINES = "FROM verdicts WHERE task IS NULL"
+
+
+def seeds(*values):
+    noise = np.random.default_rng(0).normal(0, 0.005, 1000)
+    return [
+        Comparison(None, None, "auc", None, v, v, "documents", 100, v + np.roll(noise, int(v * 99)))
+        for v in values
+    ]
+
+
+def test_seeds_that_differ_are_not_taken_for_no_signal_or_for_too_little_training():
+    prior, rival = seeds(0.5, 0.5), {None: seeds(0.6, 0.8), "pooled": seeds(0.6, 0.8)}
+    found = decide({None: seeds(0.539, 0.784), "prior": prior}, {"sae": rival})
+    assert (found.answer, found.needs) == ("undecided", "seeds")
+    own = {None: seeds(0.99, 0.99), "prior": prior, "untrained": seeds(0.6, 0.8)}
+    found = decide(own, {"sae": {None: prior, "pooled": prior}})
+    assert (found.answer, found.needs) == ("undecided", "seeds")
+
+
+def labels_of(x):
+    """One label needs a token's predecessor, and the other the mean of eight tokens."""
+    on = x > 0.5
+    return on[..., 0].roll(1, 1), sum(on[..., 1].roll(n, 1) for n in range(8)) > 4
+
+
+class Planted(TrainingCache):
+    def data(self, run):
+        x = torch.stack([row.x for row in run.activations().rows()])
+        return LabelledTokens(x, torch.stack(labels_of(x), 2), ["before", "often"])
+
+
+@pytest.fixture
+def bench(cli, monkeypatch):
+    monkeypatch.setitem(SUITES, "tokens", (tokens.SUITE, Planted))
+    bench = tempbench.Bench(cli.store)
+    bench.cache((torch.rand(150, 24, 4, generator=torch.Generator().manual_seed(0)) > 0.5).float())
+    return bench
+
+
+def add(bench, name, encode, **settings):
+    return bench.add(tempbench.wrap(encode, d_in=4, d_sae=4, layer=0, **settings), name=name)
+
+
+def test_a_win_says_which_rivals_it_has_not_beaten(bench):
+    def both(x):
+        windows = x.unfold(1, 8, 1)
+        pair = torch.stack([windows[:, :, 0, -2], windows[:, :, 1].mean(2)], 2)
+        return torch.cat([pair, 0 * pair], 2)
+
+    add(bench, "window", both, window=8)
+    add(bench, "blind", lambda x: x * torch.tensor([0, 0, 1, 1]))
+    add(bench, "token", lambda x: x)
+    bench.eval("tokens", ["window", "blind"])
+    [row] = bench.sql(HEADLINES).itertuples()
+    assert row.answer == "window helps" and "Not every per-token run" in row.advice
+    bench.eval("tokens")
+    [row] = bench.sql(HEADLINES).itertuples()
+    assert row.answer == "window helps"
+    assert row.advice.endswith("each task's own best rival, the mean difference is +0.000.")
+    with pytest.raises(tempbench.InputError, match="not among those being compared"):
+        bench.eval("tokens", "window", windows=[2], first_position=8)
+
+
+def test_the_advised_rival_gets_the_budget_and_is_one_that_can_be_scored(bench, cli):
+    bench.rm(bench.train("topk", k_pos=1, **SIZES))
+    add(bench, "past", lambda x: x.cumsum(1), reads_past=True)
+    window = bench.train("txc-base", window=2, k_win=2, **SIZES)
+    [said] = bench.eval("tokens", window).verdicts
+    cli(*shlex.split(re.search("`tempbench (.*)`", said)[1]))
+    assert set(bench.sql("FROM runs WHERE arch = 'topk'").k_pos) == {1, 2}
+
+
+def test_a_rival_that_was_scored_before_a_window_existed_is_not_its_rival(cli):
+    bench = tempbench.Bench(cli.store)
+    bench.cache("denoising", sequences=10, held_out_sequences=40, context=12)
+    bench.eval("denoising", bench.train("topk", k_pos=1, **SIZES))
+    [said] = bench.eval("denoising", bench.train("txc-base", window=2, k_win=1, **SIZES)).verdicts
+    assert said.startswith("Undecided") and "without naming runs" in said
+    [said] = bench.eval("denoising").verdicts
+    assert "its best rival, topk" in said
+
+
+def test_sentences_are_those_of_the_layers_asked_for_and_tell_them_apart(cached, tmp_path):
+    rows = [{"text": text, "label": "cat" in text[:20]} for text in tiny.texts(60, longest=12)]
+    data, bench = tiny.write_jsonl(tmp_path / "cats.jsonl", rows), tempbench.Bench(cached.store)
+    bench.train("txc-base", window=2, k_pos=1, layer=[1, 2], **SIZES)
+    said = bench.eval("tokens", data=data).verdicts
+    assert [re.search(r"layer (\d) of the cache tiny", own)[1] for own in said] == ["1", "2"]
+    for layer in (0, 1):
+        screen, note = bench.eval("tokens", data=data, layer=layer).verdicts
+        assert "from one token" in screen and "screens raw activations" in note
