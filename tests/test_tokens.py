@@ -90,6 +90,9 @@ def test_each_rival_finds_the_label_that_it_alone_can_see(planted):
     assert score("now", None) == score("lately", "pooled") == score("two ago", "concat") == 1
     assert chosen["lately", "pooled"] in ("mean over 8", "maximum over 8")
     assert score("two ago", None) < 0.6 and score("two ago", "pooled") < 0.97
+    means = {own: result.value("pr_auc", budget=5, control=own) for own in ("pooled", "concat")}
+    assert result.value("pr_auc", budget=5, control="best") == pytest.approx(1)
+    assert max(means.values()) < 0.95
     [best] = [f for f in result.ranked_features if (f.task, f.rank) == ("now", 1)]
     assert (best.feature, best.auc) == (0, 1)
     raw = tokens.controls(planted, config=tokens.Config(windows=(3,)))

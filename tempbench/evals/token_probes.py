@@ -20,7 +20,7 @@ from tempbench.evals.suite import Result, Score
 from tempbench.metrics.bootstrap import resampled
 from tempbench.metrics.probes import Floats, pr_auc, resampled_score, roc_auc
 from tempbench.metrics.ridge import Sums, solve_iteratively
-from tempbench.metrics.verdict import Comparison, mean_over_tasks
+from tempbench.metrics.verdict import BEST, Comparison, mean_over_tasks
 from tempbench.progress import bar
 from tempbench.sparse.pooling import trailing
 
@@ -194,6 +194,22 @@ class Prober:
         self._record("prior", [constant] * count, [None] * count, [None] * count)
         if not on_leaderboard:
             del self.result.scores[before:]
+
+    def best_for_each_task(self) -> None:
+        """Add the mean over tasks of a per-token code whose rival each task chooses on validation.
+
+        Without it, a window could win the mean while losing every task to a different rival.
+        """
+        found = [
+            own for own in self.result.comparisons if own.control in (None, "pooled", "concat")
+        ]
+        chosen = [
+            max((own for own in found if own.task == task), key=lambda own: own.validation or 0)
+            for task in self.split.tasks
+        ]
+        best = mean_over_tasks(chosen)._replace(control=BEST, choice="chosen for each task")
+        self.result.comparisons.append(best)
+        self.result.scores.append(Score(best.metric, best.value, None, best.budget, BEST))
 
     def _record(
         self,

@@ -27,6 +27,7 @@ CONTROLS = {
     "raw_concat": "On the last activations side by side.",
     "pooled": "A per-token code's mean or maximum over its last tokens, as validation chooses.",
     "concat": "A per-token code's last tokens side by side, over a window that is being compared.",
+    "best": "For each task, a per-token code alone, pooled or side by side, as validation chooses.",
     "shuffled": "A window's code after its positions are permuted, with the probe fitted again.",
     "untrained": "The same dictionary before its first training step.",
 }
@@ -150,6 +151,8 @@ def evaluate(
     if is_per_token(c):
         for control, choices in rival_choices(config.windows):
             prober.probe(blocks, control, choices)
+        if len(split.tasks) > 1:
+            prober.best_for_each_task()
     del blocks  # so that only one dictionary's codes are in memory at a time
     if c.window > 1 and c.sample_length:
         prober.probe(encoded(split, dictionary, shuffle=True), "shuffled")

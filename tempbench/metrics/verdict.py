@@ -11,6 +11,8 @@ from tempbench.metrics.bootstrap import known_mean, paired_interval
 MARGIN = 0.01
 """A difference smaller than this counts as none."""
 ENOUGH_SEEDS = 3
+BEST = "best"
+"""The control that takes a per-token code alone, pooled or concatenated, as suits each task."""
 Answer = Literal[
     "no signal", "window helps", "pooling is enough", "one token is enough", "undecided"
 ]
@@ -83,7 +85,7 @@ class Verdict(NamedTuple):
 
 
 def reads_several_tokens(control: str | None) -> bool:
-    return (control or "").removeprefix("raw_").startswith(("pooled", "concat"))
+    return (control or "").removeprefix("raw_").startswith(("pooled", "concat", BEST))
 
 
 def _best(sides: Mapping[tuple[str, str | None], Seeds]) -> tuple[str, str | None]:
@@ -116,9 +118,9 @@ def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
     for name, controls in rivals.items():
         alone = "last_token" if "last_token" in controls else None
         single[name, alone] = controls[alone]
-        for control, seeds in controls.items():
+        for control in sorted(controls, key=lambda own: (own == BEST, own or "")):
             if reads_several_tokens(control) or (control is None and alone):
-                several[name, control] = seeds
+                several[name, control] = controls[control]
     sides = single | several
     rival = _best(sides)
     gap = difference(own, sides[rival])
