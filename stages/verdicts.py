@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, groupby, islice
 from operator import itemgetter
@@ -182,16 +182,6 @@ def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
         }
 
 
-def _qualify(rows: Sequence[Row]) -> None:
-    """Say so where a mean over tasks wins only because one rival has to serve every task."""
-    for mean in (row for row in rows if row["task"] is None and row["answer"] == "window helps"):
-        tasks = [row for row in rows if row["variant"] == mean["variant"] and row["task"]]
-        gaps = [row["difference"] for row in tasks if row["difference"] is not None]
-        if gaps and (gap := np.mean(gaps)) <= MARGIN:
-            caveat = f"But against each task's own best rival, the mean difference is {gap:+.3f}."
-            mean["advice"] = f"{caveat} {mean['advice'] or ''}".strip()
-
-
 def refresh(store: Store) -> None:
     """Make the verdicts of every protocol whose evaluations have changed."""
     for stale in store.select(_STALE) if store.exists() else ():
@@ -202,7 +192,6 @@ def refresh(store: Store) -> None:
             for row in group:
                 variants[row["variant"]].rows.append(row)
             rows += [stale | row for row in _verdicts(store, variants)]
-        _qualify(rows)
         if rows:
             with store.transaction() as db:
                 db.execute("DELETE FROM verdict_rows WHERE protocol = ?", [stale["protocol"]])

@@ -74,8 +74,9 @@ def test_a_win_says_which_rivals_it_has_not_beaten(bench):
     assert row.answer == "window helps" and "Not every per-token run" in row.advice
     bench.eval("tokens")
     [row] = bench.sql(HEADLINES).itertuples()
-    assert row.answer == "window helps"
-    assert row.advice.endswith("each task's own best rival, the mean difference is +0.000.")
+    # It beats any one rival on the mean, but only ties with each task's own.
+    assert (row.answer, row.against) == ("pooling is enough", "token, best (chosen for each task)")
+    assert row.difference == pytest.approx(0, abs=1e-3)
     with pytest.raises(tempbench.InputError, match="not among those being compared"):
         bench.eval("tokens", "window", windows=[2], first_position=8)
 

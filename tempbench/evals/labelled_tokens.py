@@ -91,7 +91,7 @@ class Split:
             len(names) >= FEWEST_GROUPS,
             f"{data.name} has {len(names)} documents of {first + offset} tokens or more, and three "
             f"splits with an interval take {FEWEST_GROUPS}. Add documents or, if you gave one, "
-            "choose another --group-column. Shorter --set windows= keep shorter texts.",
+            "choose another --group-column. Shorter windows or offsets keep shorter texts.",
         )
         on, off = np.zeros((2, len(names), len(data.tasks)), np.int64)
         np.add.at(on, group, [labels[i].sum(0) for i in used])
