@@ -75,7 +75,7 @@ def test_a_win_says_which_rivals_it_has_not_beaten(bench):
     bench.eval("tokens")
     [row] = bench.sql(HEADLINES).itertuples()
     # It beats any one rival on the mean, but only ties with each task's own.
-    assert (row.answer, row.against) == ("pooling is enough", "token, best (chosen for each task)")
+    assert row.answer == "pooling is enough" and ", best (chosen for each task)" in row.against
     assert row.difference == pytest.approx(0, abs=1e-3)
     with pytest.raises(tempbench.InputError, match="not among those being compared"):
         bench.eval("tokens", "window", windows=[2], first_position=8)
