@@ -40,7 +40,7 @@ def _data(folder: Path, count: int, d: int) -> LabelledTokens:
 
 @torch.no_grad()
 def _measure(count: int, latents: int, d: int, window: int) -> tuple[float, float, float, float]:
-    """Seconds for the run alone, with its controls and for the raw ones, and the peak in GB."""
+    """CPU seconds for the run alone, with its controls and for the raw ones; the peak in GB."""
     torch.manual_seed(0)
     shape = CrosscoderConfig(d_in=d, d_sae=latents, k_pos=20, window=window)
     dictionary, untrained = (build(shape, seed).requires_grad_(False) for seed in (0, 1))
@@ -48,15 +48,15 @@ def _measure(count: int, latents: int, d: int, window: int) -> tuple[float, floa
     with tempfile.TemporaryDirectory() as folder:
         data = _data(Path(folder), count, d)
         dictionary.encode(torch.randn(WINDOW, d))  # loads the kernels
-        times = [time.perf_counter()]
+        times = [time.process_time()]
         blocks = encoded(split := data.split(config.first, 0), dictionary)
         Prober(split, blocks, tokens.HEADLINE).probe(blocks, None)
         del blocks
-        times.append(time.perf_counter())
+        times.append(time.process_time())
         tokens.evaluate(dictionary, data, config, untrained)
-        times.append(time.perf_counter())
+        times.append(time.process_time())
         tokens.controls(data, 0, config)
-        times.append(time.perf_counter())
+        times.append(time.process_time())
     plain, whole, raw = np.diff(times)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return plain, whole, raw, peak / (1e9 if sys.platform == "darwin" else 1e6)
