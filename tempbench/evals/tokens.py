@@ -27,6 +27,7 @@ CONTROLS = {
     "raw_concat": "On the last activations side by side.",
     "pooled": "A per-token code's mean or maximum over its last tokens, as validation chooses.",
     "concat": "A per-token code's last tokens side by side, over a window that is being compared.",
+    "best": "For each task, a per-token code alone, pooled or side by side, as validation chooses.",
     "shuffled": "A window's code after its positions are permuted, with the probe fitted again.",
     "untrained": "The same dictionary before its first training step.",
 }
@@ -66,10 +67,15 @@ class Config:
 
 
 def skip_reason(window: int, shape: object, config: Config) -> str | None:
+    if window > 1 and config.windows and window not in config.windows:
+        return (
+            f"Its window of {window} is not among those being compared, so no rival would see the "
+            "same tokens. Add it to windows, for every run that you compare."
+        )
     if window > config.first:
         return (
             f"Its window of {window} is not full at position {config.first}, the first that is "
-            f"scored. Add it to windows, or raise first_position, for every run that you compare."
+            f"scored. Raise first_position, for every run that you compare."
         )
     return None
 
@@ -145,6 +151,8 @@ def evaluate(
     if is_per_token(c):
         for control, choices in rival_choices(config.windows):
             prober.probe(blocks, control, choices)
+        if len(split.tasks) > 1:
+            prober.best_for_each_task()
     del blocks  # so that only one dictionary's codes are in memory at a time
     if c.window > 1 and c.sample_length:
         prober.probe(encoded(split, dictionary, shuffle=True), "shuffled")

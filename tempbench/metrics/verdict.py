@@ -11,6 +11,8 @@ from tempbench.metrics.bootstrap import known_mean, paired_interval
 MARGIN = 0.01
 """A difference smaller than this counts as none."""
 ENOUGH_SEEDS = 3
+BEST = "best"
+"""The control that takes a per-token code alone, pooled or concatenated, as suits each task."""
 Answer = Literal[
     "no signal", "window helps", "pooling is enough", "one token is enough", "undecided"
 ]
@@ -83,7 +85,7 @@ class Verdict(NamedTuple):
 
 
 def reads_several_tokens(control: str | None) -> bool:
-    return (control or "").removeprefix("raw_").startswith(("pooled", "concat"))
+    return (control or "").removeprefix("raw_").startswith(("pooled", "concat", BEST))
 
 
 def _best(sides: Mapping[tuple[str, str | None], Seeds]) -> tuple[str, str | None]:
@@ -104,8 +106,8 @@ def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
     """
     own = variant[None]
 
-    def beats(first: Seeds, second: Seeds | None) -> bool:
-        return bool(second and difference(first, second).low > 0)
+    def beats(first: Seeds, second: Seeds | None, with_seeds: bool = True) -> bool:
+        return bool(second and difference(first, second, with_seeds).low > 0)
 
     shuffled = None
     if "shuffled" in variant:
@@ -116,9 +118,9 @@ def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
     for name, controls in rivals.items():
         alone = "last_token" if "last_token" in controls else None
         single[name, alone] = controls[alone]
-        for control, seeds in controls.items():
+        for control in sorted(controls, key=lambda own: (own == BEST, own or "")):
             if reads_several_tokens(control) or (control is None and alone):
-                several[name, control] = seeds
+                several[name, control] = controls[control]
     sides = single | several
     rival = _best(sides)
     gap = difference(own, sides[rival])
@@ -126,12 +128,17 @@ def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
     if np.isnan(gap.low):
         return verdict._replace(needs="rows")
     best_single, best_several = single[_best(single)], several[_best(several)]
-    if not any(beats(side, variant["prior"]) for side in (own, best_single, best_several)):
+    # Two seeds that differ can hide any score, which is no evidence that it is absent.
+    leaders, prior = (own, best_single, best_several), variant["prior"]
+    if not any(beats(side, prior) for side in leaders):
+        if any(beats(side, prior, with_seeds=False) for side in leaders):
+            return verdict._replace(needs="seeds")
         return verdict._replace(answer="no signal")
     if gap.low > MARGIN:
         if beats(own, variant.get("untrained")):
             return verdict._replace(answer="window helps")
-        return verdict._replace(needs="training")
+        hidden = beats(own, variant.get("untrained"), with_seeds=False)
+        return verdict._replace(needs="seeds" if hidden else "training")
     if gap.high < MARGIN:
         pools = beats(best_several, best_single)
         return verdict._replace(answer="pooling is enough" if pools else "one token is enough")
