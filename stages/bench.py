@@ -16,7 +16,7 @@ from stages.jobs.steps import Context, Step, run_steps
 from stages.report.poor_runs import poor_runs_table, warn_of_poor_runs
 from stages.results import Made, SomeFailedError, as_list, raising_input_errors
 from stages.table import Table
-from store import Store
+from store import Store, database
 from store.metadata import EvaluationMetadata, RunMetadata
 from store.query import data_frame, query
 from tempbench.errors import require
@@ -340,6 +340,10 @@ class Bench:
         from stages.housekeeping.status import status
 
         return status(self._store)
+
+    def restore(self) -> None:
+        """Check the database and, if it is damaged or missing, make it again from its journal."""
+        database.restore(self.path)
 
     def rm(self, *names: Named) -> int:
         """Free the disk of caches or runs, and return the bytes. Their scores stay."""

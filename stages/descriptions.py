@@ -44,7 +44,7 @@ def record(store: Store, *descriptions: Description) -> None:
     recorded = _recorded(store)
     rows = [(d.name, d.stage, d.to_json()) for d in descriptions if d.to_json() not in recorded]
     if rows:
-        with store.transaction() as db:
+        with store.transaction(derived=True) as db:
             db.executemany("INSERT OR REPLACE INTO descriptions VALUES (?, ?, ?)", rows)
 
 

@@ -194,6 +194,6 @@ def refresh(store: Store) -> None:
                 variants[row["variant"]].rows.append(row)
             rows += [stale | row for row in _verdicts(store, variants)]
         if rows:
-            with store.transaction() as db:
+            with store.transaction(derived=True) as db:
                 db.execute("DELETE FROM verdict_rows WHERE protocol = ?", [stale["protocol"]])
                 insert(db, "verdict_rows", rows)

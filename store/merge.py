@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from store import database
-from store.database import Connection, StoreError
+from store.engine import Connection
+from store.errors import StoreError
 from store.merge_plan import Plan, Planner, Record, order, records
 from store.work import Store
 
@@ -154,6 +155,11 @@ def _record(root: Path, db: Connection, there: Connection, plan: Plan) -> Merged
     given = there.execute("SELECT kind, name, key FROM names ORDER BY rowid").fetchall()
     wanted = {key for key, record in theirs.items() if record.done or key in placed} - plan.left_out
     _add_names(db, [row for row in given if row[2] in wanted], theirs, merged)
+    db.execute(
+        f"""UPDATE work SET checksums = there.checksums FROM {other}.work there
+        WHERE work.key = there.key AND work.key IN (SELECT unnest(?::VARCHAR[]))""",
+        [list(plan.folders)],
+    )
     _move_folders(root, records(db), plan, merged)
     return merged
 
@@ -165,7 +171,7 @@ def merge(store: Store, source: Path, check_room: Callable[[list[Path]], None]) 
     only read. If the process dies, the records here are as before, and merging again completes it.
     """
     file = source / database.FILE if source.is_dir() else source
-    if store.exists() and file.samefile(store.root / database.FILE):
+    if (own := store.root / database.FILE).exists() and file.samefile(own):
         raise StoreError(f"{source} is this very store. Name the one to merge into with --store.")
     staging = store.root / _STAGING
     with tempfile.TemporaryDirectory() as scratch:
@@ -194,7 +200,7 @@ def _merge(
         check_room(list(missing.values()))
         for key, folder in missing.items():
             shutil.copytree(folder, staging / key, copy_function=shutil.copyfile)
-        with store.transaction() as db:
+        with database.rewrite(store.root) as db:
             ours = records(db)
             if planner.plan(ours) == plan:
                 return _record(store.root, db, there, plan)

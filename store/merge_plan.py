@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from store.database import Connection, StoreError, select
+from store.checksums import WEIGHTS
+from store.database import select
+from store.engine import Connection
+from store.errors import StoreError
 from store.metadata import KINDS
 from store.work import Store
 
 _SAFE_NAME = r"[A-Za-z0-9][\w.-]*"
 _KEY = "[0-9a-f]{16}"
-_WEIGHTS = "weights.safetensors"
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Planner:
         if ours.kind != "run" or here["arch"] in ("imported", "wrapped"):
             return False
         if ours.done and ours.key in self._folders:
-            files = self._store.root / str(ours.path) / _WEIGHTS, self._folders[ours.key] / _WEIGHTS
+            files = self._store.root / str(ours.path) / WEIGHTS, self._folders[ours.key] / WEIGHTS
             if all(file.is_file() for file in files):
                 if (state := (ours.key, ours.facts)) not in self._same_file:
                     self._same_file[state] = filecmp.cmp(*files, shallow=False)

@@ -1,13 +1,19 @@
 """Users' own SQL, which can read the store and nothing else."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from threading import Event, Timer
+from typing import Any, NamedTuple, TypeVar
 
 import duckdb
 
-from store.database import Connection, StoreError, read_apart
+from store.database import FILE, FILE_FAULTS, explaining_faults, read_apart
+from store.engine import Connection
+from store.errors import StoreError
+
+T = TypeVar("T")
+LOCKED_SECONDS = 1.0
+"""How long a query may hold the store's lock."""
 
 # A read-only connection can still read and write other files. The order matters: while there is
 # a temporary directory, COPY may write into it.
@@ -25,29 +31,49 @@ class Result(NamedTuple):
     rows: list[tuple[Any, ...]]
 
 
-@contextmanager
-def _executed(root: Path, sql: str) -> Iterator[Connection]:
+def _run(db: Connection, sql: str, fetch: Callable[[Connection], T]) -> T:
+    views = ", ".join(name for (name,) in db.execute(_VIEWS).fetchall())
+    db.execute(_SEAL)
+    try:
+        if not db.extract_statements(sql):
+            raise StoreError(f"The query is empty. The views are {views}.")
+        return fetch(db.execute(sql))
+    except duckdb.Error as error:
+        if type(error) in FILE_FAULTS and "checksum" in str(error):
+            raise
+        raise StoreError(
+            f"{error}\nQueries can only read the store. Its views are {views}; "
+            "DESCRIBE lists the columns of one."
+        ) from error
+
+
+def _fetched(root: Path, sql: str, fetch: Callable[[Connection], T]) -> T:
+    """A query that proves slow starts again on a copy, so that writers need not wait for it."""
     with read_apart(root) as db:
-        views = ", ".join(name for (name,) in db.execute(_VIEWS).fetchall())
-        db.execute(_SEAL)
+        slow = Event()
+
+        def stop() -> None:
+            slow.set()
+            db.interrupt()
+
+        (timer := Timer(LOCKED_SECONDS, stop)).start()
         try:
-            if not db.extract_statements(sql):
-                raise StoreError(f"The query is empty. The views are {views}.")
-            yield db.execute(sql)
-        except duckdb.Error as error:
-            raise StoreError(
-                f"{error}\nQueries can only read the store. Its views are {views}; "
-                "DESCRIBE lists the columns of one."
-            ) from error
+            return _run(db, sql, fetch)
+        except (StoreError, duckdb.InterruptException):
+            if not slow.is_set():
+                raise
+        finally:
+            timer.cancel()
+            timer.join()
+    with explaining_faults(root / FILE), read_apart(root, as_copy=True) as db:
+        return _run(db, sql, fetch)
 
 
 def query(root: Path, sql: str) -> Result:
     """The result of the last statement in `sql`."""
-    with _executed(root, sql) as cursor:
-        return Result([column[0] for column in cursor.description], cursor.fetchall())
+    return _fetched(root, sql, lambda db: Result([c[0] for c in db.description], db.fetchall()))
 
 
 def data_frame(root: Path, sql: str) -> Any:
     """The same, as a pandas DataFrame."""
-    with _executed(root, sql) as cursor:
-        return cursor.df()
+    return _fetched(root, sql, lambda db: db.df())

@@ -7,6 +7,8 @@ from typing import Any, Generic, Literal, TypeVar
 from store.metadata import Metadata
 
 M = TypeVar("M", bound=Metadata, covariant=True)
+Status = Literal["planned", "running", "interrupted", "failed", "done", "removed", "damaged"]
+"""`planned` comes from `Request`, and the last two from `Store.observed`. They are never stored."""
 Tables = Mapping[str, Sequence[Mapping[str, Any]]]
 """Rows to add, by table. The store fills in each row's `key`."""
 
@@ -22,12 +24,13 @@ class Work(Generic[M]):
     config: Mapping[str, Any]
     inputs: Sequence[str]
     total: int
-    status: Literal["planned", "running", "interrupted", "failed", "done", "removed"] = "planned"
-    """`planned` and `removed` are never stored. They come from `Request` and `Store.observed`."""
+    status: Status = "planned"
     path: str | None = None
     error: str | None = None
     progress: int = 0
     seconds: float = 0.0
+    checksums: Mapping[str, str] = field(default_factory=dict)
+    """Of each file in its folder, as it was when the work ended."""
 
     @property
     def kind(self) -> str:

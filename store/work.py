@@ -3,32 +3,31 @@
 import difflib
 import json
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import fields, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from store import database
-from store.database import Connection, StoreError
+from store import checksums, database
+from store.database import Transaction
+from store.errors import StoreError
 from store.metadata import KINDS, Metadata, ModelMetadata
-from store.records import Outcome, Request, Tables, Work
+from store.records import Outcome, Request, Work
+from store.running import Running, record_request
 
 log = logging.getLogger("tempbench")
 M = TypeVar("M", bound=Metadata)
 
-_NEXT_ASKED = "(SELECT coalesce(max(asked), 0) + 1 FROM work)"
 _COLUMNS = ", ".join(field.name for field in fields(Work) if field.name != "metadata")
 
 
 def _from_row(row: dict[str, Any]) -> Work[Any]:
     metadata = KINDS.get(row.pop("kind"), Metadata).from_json(row.pop("facts"))
-    decoded = {name: json.loads(row[name]) for name in ("config", "inputs")}
+    decoded = {name: json.loads(row[name] or "{}") for name in ("config", "inputs", "checksums")}
     return Work(**row | decoded, metadata=metadata)
 
 
@@ -40,10 +39,10 @@ class Store:
         self._in_use: dict[str, FileLock] = {}
 
     def exists(self) -> bool:
-        return (self.root / database.FILE).exists()
+        return database.exists(self.root)
 
-    def transaction(self) -> AbstractContextManager[Connection]:
-        return database.connect(self.root, write=True)
+    def transaction(self, derived: bool = False) -> AbstractContextManager[Transaction]:
+        return database.transaction(self.root, derived)
 
     def select(self, sql: str, *parameters: object) -> list[dict[str, Any]]:
         with database.connect(self.root) as db:
@@ -86,6 +85,34 @@ class Store:
         assert work.path is not None
         return self.root / work.path
 
+    def damage(self, work: Work[Metadata], thorough: bool = False) -> list[Path]:
+        """The files of finished work that are missing, or differ from their checksums."""
+        if not work.checksums:
+            return []
+        memo = self.root / "locks" / f"{work.key}-checked"
+        return checksums.damaged(self.folder(work), work.checksums, memo, thorough)
+
+    def is_whole(self, work: Work[Metadata], whole: Callable[[Path], bool]) -> bool:
+        """Whether finished work has no folder, or an undamaged one that is `whole`."""
+        return not work.path or (not self.damage(work) and whole(self.folder(work)))
+
+    def checked_folder(self, work: Work[Metadata], thorough: bool = False) -> Path:
+        """The folder of finished work that is about to be read. Any damage is an error."""
+        work = self.get(work.key) or work
+        folder = self.folder(work)
+        if damage := self.damage(work, thorough):
+            raise StoreError(checksums.complaint(damage))
+        self.add_checksums(work)
+        return folder
+
+    def add_checksums(self, work: Work[Metadata]) -> None:
+        """Record the checksums of a finished folder that has none, as one from release 0.1.0."""
+        if work.status == "done" and not work.checksums and self.folder(work).exists():
+            found = json.dumps(checksums.of_folder(self.folder(work)))
+            with suppress(StoreError), self.transaction(derived=True) as db:  # the disk may be full
+                sql = "UPDATE work SET checksums = ? WHERE key = ? AND checksums IS NULL"
+                db.execute(sql, [found, work.key])
+
     def lock(self, key: str, part: int | str | None = None) -> FileLock:
         """The lock of whoever makes a piece of work, or one of its batches or shards."""
         return FileLock(self.root / "locks" / (key if part is None else f"{key}-{part}"))
@@ -113,11 +140,14 @@ class Store:
         return any(self.is_locked(path.name) for path in self.root.glob(f"locks/{key}-use-*"))
 
     def observed(self, work: Work[M]) -> Work[M]:
-        """The work with its true status, since neither a kill nor `rm` records one."""
+        """The work with its true status, since no kill, `rm` or damage records one."""
         if work.status == "done" and work.path and not self.folder(work).exists():
             return replace(work, status="removed")
+        if work.status == "done" and (damage := self.damage(work)):
+            return replace(work, status="damaged", error=checksums.complaint(damage))
         if work.status == "running":
-            with suppress(Timeout), self.lock(work.key).acquire(blocking=False):
+            # A read-only store cannot be locked, so there the recorded status stands.
+            with suppress(Timeout, OSError), self.lock(work.key).acquire(blocking=False):
                 now = self.get(work.key) or work
                 return replace(now, status="interrupted") if now.status == "running" else now
         return work
@@ -149,7 +179,7 @@ class Store:
             raise StoreError(f"{request.name!r} cannot be a name. Use visible characters.")
         holder = self.named(type(request.metadata), request.name)
         if holder and holder.key != request.key:
-            keeps = self.observed(holder).status in ("done", "running")
+            keeps = self.observed(holder).status in ("done", "damaged", "running")
             if keeps or request.name in (holder.key, holder.default_name):
                 raise StoreError(
                     f"The name {request.name} belongs to a {holder.kind} with other settings, "
@@ -159,7 +189,7 @@ class Store:
     def perform(
         self,
         request: Request[M],
-        action: Callable[["Running"], Outcome],
+        action: Callable[[Running], Outcome],
         device: str | None = None,
         wait: bool = True,
         whole: Callable[[Path], bool] = Path.exists,
@@ -179,8 +209,11 @@ class Store:
             lock.acquire()
         try:
             work = self.get(request.key)
-            if work and work.status == "done" and (not work.path or whole(self.folder(work))):
-                return self.reuse([(request, work)])[0]
+            if work and work.status == "done":
+                if self.is_whole(work, whole):
+                    return self.reuse([(request, work)])[0]
+                for path in self.damage(work):  # or the action would take it for a finished part
+                    path.unlink(missing_ok=True)
             Running(self, request, device).run(action)
             return self.get(request.key)
         finally:
@@ -191,7 +224,7 @@ class Store:
         renewed = []
         with self.transaction() as db:
             for request, work in found:
-                _record_request(db, request)
+                record_request(db, request)
                 old: Any = work.metadata
                 new = request.metadata
                 if isinstance(new, ModelMetadata) and new.source and old.with_model(new) != old:
@@ -202,96 +235,3 @@ class Store:
         for work in renewed:
             log.info("%s is already done.", work.name)
         return renewed
-
-
-def _record_request(db: Connection, request: Request[Metadata]) -> None:
-    db.execute(f"UPDATE work SET asked = {_NEXT_ASKED} WHERE key = ?", [request.key])
-    if request.name is not None:
-        named = [request.metadata.kind, request.name]
-        db.execute("UPDATE work SET name = default_name WHERE kind = ? AND name = ?", named)
-        db.execute("DELETE FROM names WHERE kind = ? AND name = ?", named)
-        db.execute("INSERT INTO names VALUES (?, ?, ?)", [*named, request.key])
-        db.execute("UPDATE work SET name = ? WHERE key = ?", [request.name, request.key])
-
-
-class Running:
-    """Work that this process is doing. It holds the work's lock."""
-
-    def __init__(self, store: Store, request: Request[Metadata], device: str | None) -> None:
-        self.store, self.request, self._device = store, request, device
-        self.name = request.name or request.default_name
-        self._timed_to = time.monotonic()
-
-    @property
-    def folder(self) -> Path:
-        assert self._path is not None
-        return self.store.root / str(self._path)
-
-    def run(self, action: Callable[["Running"], Outcome]) -> None:
-        self._start()
-        try:
-            outcome = action(self)
-        except BaseException as error:
-            cause = (str(error) or type(error).__name__) if isinstance(error, Exception) else None
-            # On a full disk this fails too, and the first error is the one to show.
-            with suppress(StoreError, OSError), self.store.transaction() as db:
-                self._set(db, status="failed" if cause else "interrupted", error=cause)
-            raise
-        metadata = outcome.metadata or self.request.metadata
-        if self._path:
-            self._warn_if_changed(metadata)
-        with self.store.transaction() as db:
-            for table in outcome.tables:
-                db.execute(f"DELETE FROM {table} WHERE key = ?", [self.request.key])
-            self._add(db, outcome.tables)
-            self._set(db, status="done", facts=metadata.to_json())
-            db.execute("UPDATE work SET progress = total WHERE key = ?", [self.request.key])
-
-    def _warn_if_changed(self, metadata: Metadata) -> None:
-        """Another device or thread count can make a removed folder again with other numbers."""
-        before, asked = self._recorded.as_dict(), self.request.metadata.as_dict()
-        for name, value in metadata.as_dict().items():
-            if value != asked.get(name) and before.get(name) not in (value, asked.get(name)):
-                log.warning(
-                    "Warning: %s came out other than it did the first time. The scores and "
-                    "features in the store still describe the first.",
-                    self.name,
-                )
-                return
-
-    def advance(self, progress: int, total: int, tables: Tables | None = None) -> None:
-        """Record progress, with any rows made on the way."""
-        with self.store.transaction() as db:
-            self._add(db, tables or {})
-            self._set(db, progress=progress, total=total)
-
-    def _start(self) -> None:
-        r = self.request
-        row = [r.key, r.metadata.kind, r.default_name, r.path, r.total, version("tempbench")]
-        with self.store.transaction() as db:
-            db.execute(
-                "INSERT OR IGNORE INTO work (key, kind, name, default_name, path, total, version,"
-                " config, facts, inputs, status, created_at, asked)"
-                " VALUES ($1, $2, $3, $3, $4, $5, $6, $7, $8, $9, 'running', now() AT TIME ZONE"
-                " 'UTC', 0)",
-                [*row, json.dumps(r.config), r.metadata.to_json(), json.dumps(r.inputs)],
-            )
-            _record_request(db, r)
-            self._set(db, status="running", error=None, device=self._device)
-            # The same work may have been asked for before under another default name.
-            sql = "SELECT path, facts FROM work WHERE key = ?"
-            [(self._path, recorded)] = db.execute(sql, [r.key]).fetchall()
-        self._recorded = r.metadata.from_json(recorded)
-
-    def _add(self, db: Connection, tables: Tables) -> None:
-        for table, rows in tables.items():
-            database.insert(db, table, [{"key": self.request.key, **row} for row in rows])
-
-    def _set(self, db: Connection, **columns: object) -> None:
-        now = time.monotonic()
-        assignments = "".join(f", {name} = ?" for name in columns)
-        db.execute(
-            f"UPDATE work SET seconds = seconds + ?{assignments} WHERE key = ?",
-            [now - self._timed_to, *columns.values(), self.request.key],
-        )
-        self._timed_to = now

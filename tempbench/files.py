@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,7 @@ def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
         yield (partial := drafts / path.name)
         # safetensors writes mode 0600, which would lock colleagues out of a shared store.
         partial.chmod(path.parent.stat().st_mode & 0o666)
-        with partial.open("rb") as file:
+        with partial.open("rb+") as file:  # Windows syncs only a file that is open for writing
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, SafetensorError) as error:
@@ -66,6 +67,28 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     """The bytes of a tensor's values, in row-major order, for hashing."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    value = 0
+    for name in sorted(tensors):
+        value = zlib.crc32(raw_bytes(tensors[name]), zlib.crc32(name.encode(), value))
+    return value
+
+
+def write_checkpoint(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write tensors with their checksum, which the store has only for finished work."""
+    tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+    write_tensors(path, tensors | {"checksum": torch.tensor(_checksum(tensors))})
+
+
+def is_sound_checkpoint(path: Path) -> bool:
+    """Whether the file is whole and matches its checksum. Release 0.1.0 wrote none."""
+    if not intact(path):
+        return False
+    tensors = read_tensors(path)
+    recorded = tensors.pop("checksum", None)
+    return recorded is None or recorded.item() == _checksum(tensors)
 
 
 @contextmanager

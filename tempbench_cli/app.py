@@ -1,7 +1,9 @@
 """The application: its commands, and how it ends when something is wrong."""
 
+import errno
 import logging
 import sys
+import tempfile
 from typing import Annotated
 
 import typer
@@ -15,6 +17,7 @@ from tempbench_cli import (
     import_,
     judge,
     report,
+    restore,
     rm,
     run,
     status,
@@ -22,6 +25,8 @@ from tempbench_cli import (
     train,
 )
 from tempbench_cli.options import StoreOption
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -36,6 +41,7 @@ for command in (
     export.export,
     status.status,
     rm.rm,
+    restore.restore,
 ):
     app.command()(command)
 app.command("import")(import_.import_)
@@ -83,4 +89,6 @@ def main(arguments: list[str] | None = None) -> None:
         if not isinstance(error, USER_ERRORS):
             raise
         say(f"Error: {error}")
+        if isinstance(error, OSError) and error.errno in _FULL and not error.filename:
+            say(f"A disk is full: that of the store, of --out, or of {tempfile.gettempdir()}.")
         sys.exit(1)

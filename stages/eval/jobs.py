@@ -148,7 +148,7 @@ def _compare(compare: Callable[..., Result], run: Run, windows: Sequence[int], d
 
 def _is_other_seed(run: Run, other: Run) -> bool:
     same = other.work.metadata.variant == run.work.metadata.variant
-    usable = other.work.status != "removed" and not other.missing_object
+    usable = other.work.status not in ("removed", "damaged") and not other.missing_object
     return same and usable and other.work.key != run.work.key
 
 

@@ -45,7 +45,7 @@ class External:
     cache: Work[CacheMetadata]
 
     def _activations(self) -> Cache:
-        activations = Cache(self.store.folder(self.cache), self.dictionary.config.layers)
+        activations = Cache(self.store.checked_folder(self.cache), self.dictionary.config.layers)
         self.store.use(self.cache.key)
         return activations
 

@@ -47,4 +47,6 @@ def describe(store: Store, works: Sequence[Work[Any]]) -> list[Table]:
 
 def status(store: Store) -> list[Table]:
     """Everything that takes up disk, and anything else that is unfinished."""
+    for run in store.work(RunMetadata, "checksums IS NULL"):
+        store.add_checksums(run)
     return describe(store, store.all("path IS NOT NULL OR status != 'done'"))

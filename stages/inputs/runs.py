@@ -104,7 +104,8 @@ class Run:
         own = self.make_own() if self.make_own else None
         if own is not None and self.work.metadata.arch == WRAPPED:
             return own
-        return load(self.store.folder(self.work), own).to(device or default_device())
+        folder = self.store.checked_folder(self.work, thorough=True)
+        return load(folder, own).to(device or default_device())
 
     def untrained(self) -> Dictionary | None:
         """The dictionary as it stood before the run's first step, if that can still be known."""
@@ -114,7 +115,7 @@ class Run:
             own = self.make_own() if self.make_own else None
             config = self.config if own is None else own.config
             setup = Setup(config, TrainConfig(**self.work.config["training"]), own)
-        if ((folder := self.store.folder(self.work)) / START).exists():
+        if ((folder := self.store.checked_folder(self.work)) / START).exists():
             dictionary = setup.untrained(folder)
         elif self.store.folder(self.cache).exists():  # release 0.1.0 did not keep the start
             dictionary = setup.start(self.activations())
@@ -125,7 +126,7 @@ class Run:
 
     def activations(self) -> Cache:
         """The layers of its cache that the dictionary reads."""
-        cache = Cache(self.store.folder(self.cache), self.config.layers)
+        cache = Cache(self.store.checked_folder(self.cache), self.config.layers)
         self.store.use(self.cache.key)
         return cache
 
@@ -151,6 +152,7 @@ def _named(context: Context, name: str) -> Work[RunMetadata]:
     if planned := context.find_planned(RunMetadata, name):
         return planned
     run = context.store.observed(context.store.find(RunMetadata, name))
+    require(run.status != "damaged", f"Cannot use {run.name}. {run.error}")
     state = "was removed" if run.status == "removed" else "is not finished"
     require(run.status == "done", f"The run {run.name} {state}. Repeat the command that made it.")
     return run
@@ -158,10 +160,13 @@ def _named(context: Context, name: str) -> Work[RunMetadata]:
 
 def _all(context: Context) -> list[Work[RunMetadata]]:
     store = context.store
-    made = store.work(RunMetadata, "status = 'done'")
-    runs = [run for run in map(store.observed, made) if run.status == "done"]
-    if len(runs) < len(made):
-        log.info("Leaving out %d removed run(s).", len(made) - len(runs))
+    made = [store.observed(run) for run in store.work(RunMetadata, "status = 'done'")]
+    runs = [run for run in made if run.status == "done"]
+    if removed := sum(run.status == "removed" for run in made):
+        log.info("Leaving out %d removed run(s).", removed)
+    for run in made:
+        if run.status == "damaged":
+            log.warning("Warning: leaving out %s. %s", run.name, run.error)
     runs += [work for work in context.planned.values() if isinstance(work.metadata, RunMetadata)]
     require(runs, f"There is no finished run in {store.root}. Make one with `tempbench train`.")
     return runs

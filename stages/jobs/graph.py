@@ -65,10 +65,6 @@ class Results:
             getattr(self, name).extend(values)
 
 
-def _is_whole(store: Store, job: Job[M], work: Work[M]) -> bool:
-    return not work.path or job.whole(store.folder(work))
-
-
 def _tidied(store: Store, job: Job[M], work: Work[M]) -> Work[M]:
     if work.path:
         job.tidy(store.folder(work))
@@ -77,7 +73,7 @@ def _tidied(store: Store, job: Job[M], work: Work[M]) -> Work[M]:
 
 def finished(store: Store, job: Job[M]) -> Work[M] | None:
     """The job's work, if it is done and its folder is whole."""
-    return next((w for w in store.done([job.request.key]) if _is_whole(store, job, w)), None)
+    return next((w for w in store.done([job.request.key]) if store.is_whole(w, job.whole)), None)
 
 
 def _attempt(store: Store, job: Job[M], wait: bool) -> Work[M] | None:
@@ -109,7 +105,7 @@ def _reuse(store: Store, ready: Mapping[str, Job[Any]]) -> list[Work[Any]]:
     found = [
         (job.request, done[key])
         for key, job in ready.items()
-        if key in done and job.request.name is None and _is_whole(store, job, done[key])
+        if key in done and job.request.name is None and store.is_whole(done[key], job.whole)
     ]
     return [_tidied(store, ready[work.key], work) for work in store.reuse(found)] if found else []
 

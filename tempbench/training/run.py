@@ -17,7 +17,7 @@ from tempbench.devices import default_device, make_room
 from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.checks import check_local
 from tempbench.dictionaries.folder import CHECKPOINT, load, write_config
-from tempbench.files import intact, read_tensors, write_tensors
+from tempbench.files import is_sound_checkpoint, read_tensors, write_tensors
 from tempbench.progress import bar, log
 from tempbench.training.architectures import Architecture, Own, Shape, architecture, fresh
 from tempbench.training.loop import Observer, Point, fit, held_out_batch, held_out_scores
@@ -90,7 +90,7 @@ class Setup:
         log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(sampler):,}")
         make_room()
         trainer = Trainer(self.start(cache, folder), training, sampler, default_device())
-        if intact(checkpoint):
+        if is_sound_checkpoint(checkpoint):
             trainer.restore(checkpoint)
             log.info("Resuming from step %d.", trainer.steps_done)
         elif checkpoint.exists():

@@ -15,7 +15,7 @@ from tempbench.devices import DTYPES, Precision, resolve_precision, seeded
 from tempbench.dictionaries import Dictionary, DictionaryConfig, is_custom
 from tempbench.dictionaries.base import Loss
 from tempbench.errors import require, require_positive
-from tempbench.files import read_tensors, write_tensors
+from tempbench.files import read_tensors, write_checkpoint
 from tempbench.sparse.kernels import PLAIN, using
 from tempbench.training.optimiser import FusedAdam
 
@@ -146,7 +146,7 @@ class Trainer:
     def save(self, path: Path) -> None:
         """Write a checkpoint: the weights, the optimiser's state and the step."""
         progress = torch.tensor([self.steps_done, self.tokens_seen])
-        write_tensors(path, self._tensors() | {"progress": progress})
+        write_checkpoint(path, self._tensors() | {"progress": progress})
 
     def restore(self, path: Path) -> None:
         """Continue from a checkpoint that `save` wrote."""
