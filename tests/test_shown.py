@@ -1,7 +1,5 @@
 """What the commands say of a run that has failed to learn, and how they print a long table."""
 
-import time
-
 import pytest
 import torch
 
@@ -35,15 +33,11 @@ def empty(cli):
         return cli
 
 
-def test_a_long_table_prints_about_as_fast_as_csv(empty):
+def test_a_long_table_is_printed_whole_without_rich(empty, monkeypatch):
+    monkeypatch.delattr("rich.table.Table.add_row")
     sql = "SELECT range AS n, range / 7 AS x, 'row ' || range AS name FROM range(20000)"
-    seconds = {}
-    for form in ("csv", "table"):
-        start = time.process_time()
-        lines = empty("report", "--sql", sql, "--format", form).out.splitlines()
-        seconds[form] = time.process_time() - start
+    lines = empty("report", "--sql", sql).out.splitlines()
     assert lines[0] == "n      x         name" and lines[20001] == "19999  2857      row 19999"
-    assert seconds["table"] < 5 * seconds["csv"] + 0.5
 
 
 def test_a_long_table_stays_aligned_and_its_text_harmless(empty):
