@@ -28,6 +28,11 @@ def _numbers(text: str) -> set[int]:
     return {int(number) if number.isdigit() else _VALUES.get(number, -1) for number in found}
 
 
+def _is_remark(statement: str) -> bool:
+    """Say whether this is prose with no number, as after "it does not count:" or "**Align:**"."""
+    return len(statement.split()) > 3 and not _numbers(statement)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     """A whole number from `low` to `high`; without those, one of `choices`, or else any text."""
@@ -85,6 +90,8 @@ class Answer:
         end = rf"\n|\}}|(?:{following}){_IS}" if self.options else r"\n"
         named = rf"(?<!\w){re.escape(name)}{_IS}(.*?)(?=({end})|\Z)"
         statements = re.findall(named, reply, re.IGNORECASE)
+        if self.low is not None:
+            statements = [(text, ended) for text, ended in statements if not _is_remark(text)]
         values = [self._value(text) for text, _ in statements]
         if None in values or len({str(value).casefold() for value in values}) != 1:
             return None
