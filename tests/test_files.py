@@ -119,3 +119,22 @@ def test_a_folder_of_parquet_shards_is_read_and_an_empty_one_refused(tmp_path):
         table = pyarrow.Table.from_pylist([row])
         pyarrow.parquet.write_table(table, tmp_path / f"{number}.parquet")
     assert read(tmp_path) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "text", "warnings"),
+    [
+        ('label\ttext\na\t"Go home"\n', "Go home", 1),
+        ('"label"\t"text"\n"a"\t"Go home"\n', "Go home", 0),
+        ('label\ttext\na\t"""Go"" home"\n', '"Go" home', 0),
+        ('label\ttext\na\tSay "go"\n', 'Say "go"', 0),
+    ],
+)
+def test_quotes_that_a_tsv_may_have_meant_as_text_are_pointed_out_once(
+    tmp_path, monkeypatch, content, text, warnings
+):
+    said = []
+    monkeypatch.setattr("stages.data.delimited.log.warning", lambda *words: said.append(words))
+    for _ in range(2):
+        assert read(tmp_path / "a.tsv", content, ["text"]) == [(text,)]
+    assert len(said) == warnings

@@ -1,12 +1,15 @@
 """CSV and TSV tables. One that can be read in two ways is refused, with the line and the cause."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
 from stages.data.table import MissingColumn, Record, match, plain
 from tempbench.errors import InputError
+from tempbench.progress import log
 
 TITLE_LINES = 20
 SEPARATORS = ",;\t|"
@@ -14,6 +17,7 @@ QUOTING = (
     'Put double quotes around a text that starts with one, and write each " within it as "". '
     "Or save the file as JSON Lines."
 )
+_NEEDLESS_QUOTES = re.compile(r'(?<![^\t])"[^"\t]+"(?![^\t\n])')
 
 
 class _Row(NamedTuple):
@@ -102,6 +106,15 @@ def _may_be_shifted(row: _Row, columns: int, padded: int | None, separator: str)
     return not (is_quoted or len(row.cells) == padded)
 
 
+@cache  # a command reads its file several times
+def _warn_of_dropped_quotes(name: str) -> None:
+    log.warning(
+        "Warning: %s has cells that are wholly in double quotes, and they are read without them. "
+        "If the quotes belong to the text, save the file as CSV or JSON Lines.",
+        name,
+    )
+
+
 def read_table(
     name: str, lines: Iterator[str], usual: str, wanted: Sequence[str]
 ) -> Iterator[Record]:
@@ -120,7 +133,10 @@ def read_table(
     lengths = {len(row.cells) for row in opening}
     padded = min(lengths) if len(opening) > len(lengths) == 1 else None
     last, columns = max(places.values()), len(header)
+    may_lack_quoting = separator == "\t" and '"' not in top[skipped]
     for row in chain(opening, rows):
+        if may_lack_quoting and _NEEDLESS_QUOTES.search(row.lines[0]):
+            _warn_of_dropped_quotes(name)
         if separator == "\t" and _may_be_several(row, columns):
             raise InputError(
                 f"{row.where} opens a double quote that closes {len(row.lines) - 1} line(s) later, "
