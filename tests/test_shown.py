@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 import tempbench
+from stages.report.figures import Plot
+from stages.report.variants import Variants
 from store import Store
 
 WORSE = "orse than predicting the mean"
@@ -25,6 +28,9 @@ def test_a_run_that_is_worse_than_the_mean_says_so_everywhere(cli, tmp_path, ske
     cli("report", "--out", tmp_path / "site")
     for page in ("index", "suite-core"):
         assert WORSE in (tmp_path / "site" / f"{page}.html").read_text()
+    plot = Plot("any", [], "FROM summary", lambda _: Figure(figsize=(9, 3)))
+    [(_, figure)] = plot.render(Variants(Store(cli.store)).select(plot.sql))
+    assert figure.get_suptitle().endswith(f"{WORSE} (held-out NMSE over 1): bad.")
 
 
 @pytest.fixture

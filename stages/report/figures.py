@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
 from stages.report.leaderboards import COMPARABLE, measured_on
-from stages.report.variants import Row, Style, variant_names
+from stages.report.variants import Row, Style, poor_run_notes, variant_names
 from stages.table import Table, visible
 
 STYLE: dict[Any, Any] = {
@@ -46,13 +46,17 @@ class Plot(NamedTuple):
     split: Callable[[list[Row]], Parts] = lambda rows: [("", rows)]
 
     def render(self, rows: list[Row]) -> Iterator[tuple[str, Figure | Table]]:
-        """Yield each figure or table with its suffix, and with a warning if it has smoke runs."""
+        """Yield each figure or table with its suffix, and a warning of smoke or poor runs."""
         for suffix, own in self.split(rows) if rows else ():
-            made, smoke = self.draw(own), any(row.get("smoke") for row in own)
-            if smoke and isinstance(made, Table):
-                made = replace(made, notes=[*made.notes, SMOKE])
-            elif smoke and isinstance(made, Figure):
-                made.suptitle(SMOKE, color="#D55E00")
+            made, warnings = self.draw(own), poor_run_notes(own)
+            if any(row.get("smoke") for row in own):
+                warnings.insert(0, SMOKE)
+            if isinstance(made, Table):
+                made = replace(made, notes=[*made.notes, *warnings])
+            elif warnings:
+                width = max(len(SMOKE), int(10 * made.get_figwidth()))
+                lines = (fill(drawable(warning, 200), width) for warning in warnings)
+                made.suptitle("\n".join(lines), color="#D55E00")
             yield suffix, made
 
 
