@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from threading import Event, Timer
+from threading import Event, Thread
 from typing import Any, NamedTuple, TypeVar
 
 import duckdb
@@ -50,20 +50,21 @@ def _run(db: Connection, sql: str, fetch: Callable[[Connection], T]) -> T:
 def _fetched(root: Path, sql: str, fetch: Callable[[Connection], T]) -> T:
     """A query that proves slow starts again on a copy, so that writers need not wait for it."""
     with read_apart(root) as db:
-        slow = Event()
+        slow, ended = Event(), Event()
 
         def stop() -> None:
-            slow.set()
-            db.interrupt()
+            while not ended.wait(LOCKED_SECONDS):  # an interrupt between two statements is lost
+                slow.set()
+                db.interrupt()
 
-        (timer := Timer(LOCKED_SECONDS, stop)).start()
+        (timer := Thread(target=stop)).start()
         try:
             return _run(db, sql, fetch)
         except (StoreError, duckdb.InterruptException):
             if not slow.is_set():
                 raise
         finally:
-            timer.cancel()
+            ended.set()
             timer.join()
     with explaining_faults(root / FILE), read_apart(root, as_copy=True) as db:
         return _run(db, sql, fetch)

@@ -81,7 +81,12 @@ def _install(path: Path, draft: Path, keep_old: bool) -> None:
         shutil.copymode(path, new_journal)
     if not keep_old and journal.last_seal(journal_of(path)) and not matching_seal(path):
         # Another program has written the database, and perhaps put an older one in its place.
-        shutil.copyfile(journal_of(path), f"{journal_of(path)}.old")
+        shutil.copyfile(journal_of(path), old := f"{journal_of(path)}.old")
+        log.warning(
+            "Warning: another program has changed or replaced %s. To undo that, delete it, rename "
+            "%s to %s, and run `tempbench restore`.",
+            *(path, old, journal_of(path).name),
+        )
     # From here the journal has everything and no seal, so a missing database is made from it.
     # The old file goes first: without its log, or with a newer journal, it would pass for current.
     new_journal.replace(journal_of(path))

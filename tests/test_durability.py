@@ -205,7 +205,7 @@ def test_altered_files_are_not_done_and_are_made_again(cli, root, monkeypatch, l
         assert "damaged" in cli("status").out
         result = cli.attempt("eval", "denoising", "mine")
         assert result.code == 1 and f"{path} is missing or damaged" in result.err
-        assert "Warning" not in cli(*command).err
+        assert "came out other" not in cli(*command).err
         assert path.read_bytes() == whole
     assert tables(root)["scores"] == scores
 
@@ -221,6 +221,27 @@ def test_no_score_outlives_its_weights(cli, root):
     assert cli.sql(sql) == []
     cli("eval", "core")
     assert cli.sql(sql) == right != []
+
+
+def test_an_old_run_that_is_removed_and_trained_to_the_same_keeps_its_scores(cli, root):
+    scores = tables(root)["scores"]
+    with Store(root).transaction() as db:
+        db.execute("UPDATE work SET checksums = NULL")
+    cli("rm", "mine")
+    cli(*TRAIN)
+    assert tables(root)["scores"] == scores
+
+
+def test_an_older_database_put_in_place_is_pointed_out_and_can_be_undone(cli, root):
+    older = (path := root / database.FILE).read_bytes()
+    score(Store(root), 1.0)
+    newer = tables(root)
+    path.write_bytes(older)
+    assert "tempbench.journal.old" in cli("status").err
+    path.unlink()
+    (root / "tempbench.journal.old").replace(root / "tempbench.journal")
+    cli("restore")
+    assert tables(root) == newer
 
 
 def test_an_altered_checkpoint_is_noticed(tmp_path):
@@ -276,13 +297,14 @@ def test_a_slow_query_lets_writers_through(root, monkeypatch):
     def slow_at_first(db, sql, fetch):
         attempts.append(sql)
         if len(attempts) == 1:
+            threading.Event().wait(2 * query.LOCKED_SECONDS)  # an interrupt comes too early
             return run(db, "SELECT sum(hash(range)) FROM range(10_000_000_000)", fetch)
         (writer := threading.Thread(target=score, args=(Store(root), 1.0), daemon=True)).start()
         writer.join(30)
         assert not writer.is_alive()
         return run(db, sql, fetch)
 
-    monkeypatch.setattr(query, "LOCKED_SECONDS", 0.5)
+    monkeypatch.setattr(query, "LOCKED_SECONDS", 0.05)
     monkeypatch.setattr(query, "_run", slow_at_first)
     assert query.query(root, "SELECT count(*) FROM scores WHERE key = 'k'").rows == [(0,)]
     assert len(Store(root).select("FROM scores WHERE key = 'k'")) == 1

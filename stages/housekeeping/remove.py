@@ -8,7 +8,7 @@ from typing import Any
 
 from stages.jobs.resources import disk_use, size_text
 from store import Store, Work
-from store.metadata import KINDS
+from store.metadata import KINDS, RunMetadata
 from tempbench.errors import require
 from tempbench.progress import log
 
@@ -67,6 +67,8 @@ def remove(store: Store, names: Sequence[str], agree: Callable[[str], bool]) -> 
         unused = [work for work in works if not _dependents(store, work)]
         for work in works:
             locks.enter_context(store.holding(work))
+            if isinstance(work.metadata, RunMetadata):
+                store.add_checksums(work)  # its scores then stay if it is trained to the same again
         for folder in map(store.folder, works):
             # Renamed first, so that a kill leaves no half of a folder that could pass as whole.
             doomed = folder.with_name(f"{folder.name}.removed")
