@@ -19,7 +19,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from store import Store, database, journal
+from store import Store, database, journal, recovery
 
 ROWS = 20
 """In each transaction. They must all be there, or none."""
@@ -95,7 +95,7 @@ def main(kills: int = 2000, seed: int = 0) -> None:
                 os.kill(pid, signal.SIGKILL)
                 assert os.waitpid(pid, 0)[1] == signal.SIGKILL
                 acknowledged = int([first, *pipe][-1])
-            unsealed += journal.is_interrupted(database.journal_of(path))
+            unsealed += journal.is_interrupted(recovery.journal_of(path))
             if kill % 100 == 0:
                 print(f"{kill:,} kills", file=sys.stderr)
         torn = notes.read_text().count("Restored")
