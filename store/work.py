@@ -100,7 +100,8 @@ class Store:
         """The folder of finished work that is about to be read. Any damage is an error."""
         work = self.get(work.key) or work
         folder = self.folder(work)
-        if damage := self.damage(work, thorough):
+        # A folder that was removed is not damaged, and its reader says how to make it again.
+        if folder.exists() and (damage := self.damage(work, thorough)):
             raise StoreError(checksums.complaint(damage))
         self.add_checksums(work)
         return folder
