@@ -180,7 +180,7 @@ def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch, request):
         verdicts = cli.sql("FROM verdicts WHERE task IS NULL ORDER BY suite")
         assert [row["suite"] for row in verdicts] == ["order", "tokens"]
         assert verdicts[0]["answer"] == "window helps"
-        assert "window helps" in Path("tempbench-report/index.html").read_text()
+        assert "window helps" in Path("tempbench-report/suite-order.html").read_text()
 
 
 def test_the_manuals_recipe_and_rubric_load(cli):
