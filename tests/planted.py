@@ -14,6 +14,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from store import Store
+
 FEATURE, D = 5, 1024
 """The stream is wide, so that a random direction hardly overlaps axis 1."""
 TOKENIZER = tiny.make_tokenizer("llama")
@@ -81,6 +83,8 @@ def plant(run_folder):
     weights |= {name: atoms(latents).repeat(1, width // D) for name in ("W_dec", "W_enc")}
     weights |= {name: torch.zeros_like(weights[name]) for name in ("b_enc", "b_dec")}
     save_file(weights, run_folder / "weights.safetensors")
+    with Store(run_folder.parents[1]).transaction() as db:  # or the store would see damage
+        db.execute("UPDATE work SET checksums = NULL WHERE path = ?", [f"runs/{run_folder.name}"])
 
 
 def traces(count=6):

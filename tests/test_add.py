@@ -69,6 +69,7 @@ def test_a_wrapped_copy_gets_the_runs_scores_on_text(bench, tmp_path):
 
 
 @pytest.mark.parametrize("suite", ["denoising", "coupling"])
+@pytest.mark.slow
 def test_a_wrapped_copy_gets_the_runs_scores_on_a_bench(tmp_path, suite):
     bench = tempbench.Bench(tmp_path)
     bench.cache(suite, sequences=20, context=12, held_out_sequences=20)

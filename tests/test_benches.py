@@ -71,6 +71,7 @@ def test_denoising_scores_match_the_slow_way(cli, arch):
         )
 
 
+@pytest.mark.slow
 def test_coupling_and_figure_2(cli, tmp_path):
     cli("cache", "denoising", "--sequences", 20, "--set", "held_out_sequences=20")
     cli(

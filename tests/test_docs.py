@@ -29,6 +29,7 @@ from tempbench.training import run as training
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SLOW_PAGES = ("README", "tutorial", "steering", "readouts")
 SMALLER = {
     "cache denoising": "--sequences 20 --set held_out_sequences=5",
     "cache coupling": "--sequences 20 --set held_out_sequences=5",
@@ -108,9 +109,8 @@ def cli(cli, files, tmp_path, monkeypatch):
         if "chosen" in columns:
             return (pick(row, columns, "") for row in pairs())
         classes = [*news.classes] * 40
-        return (
-            pick(r | {"label": c}, columns, "") for r, c in zip(labelled(160), classes, strict=True)
-        )
+        rows = labelled(320)[160:] if hub._options["split"] == "train" else labelled(160)
+        return (pick(r | {"label": c}, columns, "") for r, c in zip(rows, classes, strict=True))
 
     [news] = [spec for spec in panel(2500) if "news" in spec.name]
     for module in ("stages.inputs.models", "tempbench.lm.model"):
@@ -143,7 +143,7 @@ def _shrink(monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] if page in ("README", "tutorial") else [])
+        pytest.param(page, marks=[pytest.mark.slow] if page in SLOW_PAGES else [])
         for page in PAGES
         if commands(page) or blocks(page, "python")
     ],

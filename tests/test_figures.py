@@ -221,6 +221,8 @@ def test_gaps_propose_only_what_can_be_run(report):
 
 def test_descriptions_are_written_only_when_they_change(tmp_path):
     store = Store(tmp_path)
+    with store.transaction():
+        pass
     descriptions.record(store, LOSS)
     written = (tmp_path / "tempbench.duckdb").stat().st_mtime_ns
     descriptions.record(store, LOSS)

@@ -203,6 +203,7 @@ def test_concurrency_is_bounded(cli, api, rows):
     assert max(most) == 3
 
 
+@pytest.mark.slow
 def test_a_kill_loses_no_answer(cli, api, rows):
     command = ("judge", "backtracking", "--data", rows("abcde"), "--yes", "--set", "concurrency=1")
 

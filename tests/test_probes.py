@@ -125,7 +125,7 @@ def seed_row(variant, per_task, counts):
     n = len(per_task)
     row = {"arch": variant.split()[0], "variant": variant, "metric": "auc_bar", "budget": None}
     return row | {
-        "dictionary": Variant(row["arch"], {"k": variant.partition("=")[2]}, "", None),
+        "dictionary": Variant(row["arch"], {"k": variant.partition("=")[2]}, "", None, []),
         "value": per_task.mean(),
         "unit": "tasks",
         "units": n,

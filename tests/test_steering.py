@@ -259,6 +259,7 @@ def test_a_round_resumes_in_the_batches_that_it_began_with(cli, monkeypatch, tmp
     assert [(row["feature"], row["control"]) for row in rows[3:]] == [(None, "random")] * 2
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_batches_pay_once_and_resume_after_a_kill(
     cli, api, backtracking, tmp_path, capsys
 ):

@@ -97,6 +97,7 @@ def test_the_detections(identity):
     assert later.value("roc_auc", budget=1, control="pooled") == 1
 
 
+@pytest.mark.slow
 def test_the_library_trains_and_scores_where_only_torch_and_its_kin_are_installed():
     script = """
 import sys

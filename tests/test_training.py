@@ -90,6 +90,7 @@ def test_half_precision_learns_as_fp32_does(cache, settings):
     assert final_loss(**settings) == pytest.approx(final_loss(), rel=0.08)
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_kill_lose_nothing(cached):
     def command(*more):
         options = "--steps 300 --name r --set eval_every=20 --set dead_threshold=300"

@@ -133,7 +133,7 @@ def load(folder: Path, into: Dictionary | None = None) -> Dictionary:
     state = {
         name: tensor.clone()
         for name, tensor in read_tensors(path).items()
-        if name != "progress" and not name.startswith("optimiser.")
+        if name not in ("progress", "checksum") and not name.startswith("optimiser.")
     }
     try:
         dictionary.load_state_dict(state, assign=into is None)
