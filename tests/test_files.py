@@ -112,6 +112,13 @@ def test_a_folder_or_zip_gives_its_files_in_the_order_of_their_names(tmp_path):
         read(folder)
 
 
+def test_a_linked_folder_is_not_passed_over_in_silence(tmp_path):
+    (tmp_path / "a.jsonl").write_text(JSONL)
+    (tmp_path / "more").symlink_to(tmp_path)
+    with pytest.raises(InputError, match="more links to a folder"):
+        read(tmp_path)
+
+
 def test_a_folder_of_parquet_shards_is_read_and_an_empty_one_refused(tmp_path):
     with pytest.raises(InputError, match="holds no file that ends in"):
         read(tmp_path)

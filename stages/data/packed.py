@@ -67,8 +67,11 @@ def is_collection(path: Path) -> bool:
 def members(path: Path) -> Iterator[list[Member]]:
     """The files of a folder or zip archive at any depth, by name, without the hidden ones."""
     if path.is_dir():
-        names = [file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir()]
-        yield [path / name for name in sorted(filter(_is_visible, names))]
+        names = [file.relative_to(path).as_posix() for file in path.rglob("*")]
+        found = [path / name for name in sorted(filter(_is_visible, names))]
+        for link in (file for file in found if file.is_dir() and file.is_symlink()):
+            raise InputError(f"{link} links to a folder, which is not followed. Link its files.")
+        yield [file for file in found if not file.is_dir()]
     else:
         with _naming_damage(path), zipfile.ZipFile(path) as archive:
             names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
