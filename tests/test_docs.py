@@ -177,7 +177,7 @@ def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch, request):
     if page == "README":
         demo = cli.sql("SELECT DISTINCT suite FROM leaderboard WHERE steps >= 1000")
         assert {"order", "core", "tokens", "features"} <= {row["suite"] for row in demo}
-        verdicts = cli.sql("FROM verdicts WHERE task IS NULL ORDER BY suite")
+        verdicts = cli.sql("FROM verdicts WHERE task IS NULL AND NOT smoke ORDER BY suite")
         assert [row["suite"] for row in verdicts] == ["order", "tokens"]
         assert verdicts[0]["answer"] == "window helps"
         assert "window helps" in Path("tempbench-report/suite-order.html").read_text()
