@@ -29,7 +29,6 @@ from tempbench.training import run as training
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SLOW_PAGES = ("README", "tutorial", "steering", "readouts")
 SMALLER = {
     "cache denoising": "--sequences 20 --set held_out_sequences=5",
     "cache coupling": "--sequences 20 --set held_out_sequences=5",
@@ -140,14 +139,8 @@ def _shrink(monkeypatch):
         monkeypatch.setattr(owner, "train", train)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=[pytest.mark.slow] if page in SLOW_PAGES else [])
-        for page in PAGES
-        if commands(page) or blocks(page, "python")
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or blocks(p, "python")])
 def test_a_page_works_from_top_to_bottom(cli, page, monkeypatch, request):
     if page != "README":
         request.getfixturevalue("sketches")

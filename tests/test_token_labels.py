@@ -288,6 +288,7 @@ def cats(count):
     ]
 
 
+@pytest.mark.slow
 def test_eval_tokens_scores_computed_labels_and_a_file(cli, models, tmp_path):
     rng = random.Random(0)
     words = [*tiny.WORDS, '"the cat"', "(a dog)", "catdog"]
