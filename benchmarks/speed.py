@@ -7,19 +7,21 @@ import argparse
 import multiprocessing
 from pathlib import Path
 
+import tempbench  # before torch, which reads the thread settings that this makes
+
+# isort: split
+import busy
 import caching
 import steps
 import sweeping
-import torch
 
-import tempbench
-from tempbench.devices import default_device, describe
+from tempbench.devices import cores, default_device, describe
 
 OTHERS = {"sweep": sweeping.compare, "cache": caching.compare, "cache-memory": caching.memory}
 
 
 def main() -> None:
-    names = [*steps.CASES, *OTHERS]
+    names = [*steps.CASES, "busy", *OTHERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=", ".join(names) + "; by default, all but paper")
     parser.add_argument("--rounds", type=int, default=9, help="timed steps of each contestant")
@@ -29,11 +31,13 @@ def main() -> None:
         parser.error(f"there is no case {unknown.pop()}")
     multiprocessing.set_start_method("forkserver")
     multiprocessing.set_forkserver_preload(["steps"])
-    print(f"{describe(default_device())}, {torch.get_num_threads()} threads")
+    print(f"{describe(default_device())}, {cores()} threads")
     for name in options.cases or [name for name in names if name != "paper"]:
         print(flush=True)
         if name in OTHERS:
             OTHERS[name]()
+        elif name == "busy":
+            busy.compare(tempbench.Bench(options.store))
         else:
             steps.compare(name, tempbench.Bench(options.store), options.rounds)
 

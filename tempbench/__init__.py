@@ -1,5 +1,6 @@
 """Temporal crosscoders and their baselines. `docs/library.md` lists the public API."""
 
+import os
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,14 @@ if TYPE_CHECKING:
     from tempbench.dictionaries.wrapped import wrap
     from tempbench.lm.model import LanguageModel
     from tempbench.training.run import train
+
+# A thread that spins while it waits takes the core from the thread that it waits for, as soon as
+# the machine is busy. These make it sleep after some microseconds, in place of milliseconds.
+# OpenMP and OpenBLAS read them once, when torch and NumPy are first imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
 __all__ = [
     "Bench",

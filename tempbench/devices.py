@@ -1,7 +1,9 @@
 """Where work runs, and in which precision."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Literal
 
 import torch
@@ -23,10 +25,33 @@ def make_room(unload: Callable[[], object] | None = None) -> None:
         _unloaders.append(unload)
 
 
+@cache
+def _respect_cpu_quota() -> None:
+    """Use no more threads than a container's or a Slurm job's CPUs. PyTorch counts the host's."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    from joblib import cpu_count
+    from threadpoolctl import threadpool_limits
+
+    allowed = cpu_count()
+    allowed = min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK", allowed)))
+    if allowed < torch.get_num_threads():
+        os.environ["OMP_NUM_THREADS"] = str(allowed)  # for libraries that load later
+        threadpool_limits(allowed)
+        torch.set_num_threads(allowed)
+
+
+def cores() -> int:
+    """The number of CPU threads that this process works with."""
+    _respect_cpu_quota()
+    return torch.get_num_threads()
+
+
 def default_device() -> torch.device:
     """The device that Accelerate gives this process, except Apple's, which lacks float64."""
     from accelerate import PartialState  # it takes a second, which loading a dictionary can spare
 
+    _respect_cpu_quota()
     device = torch.device(PartialState().device)
     return torch.device("cpu") if device.type == "mps" else device
 
@@ -46,7 +71,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 @contextmanager
 def threads(count: int) -> Iterator[None]:
     """Run the block with this many CPU threads."""
-    before = torch.get_num_threads()
+    before = cores()
     torch.set_num_threads(count)
     try:
         yield

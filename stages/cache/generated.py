@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from stages.cache.text import parse_layers
 from stages.jobs.graph import Job
 from stages.jobs.resources import check_disk
@@ -16,6 +14,7 @@ from store import Outcome, Request, Running, Store
 from store.metadata import CacheMetadata
 from tempbench.activations.cache import Manifest, is_complete
 from tempbench.activations.memory import as_cache, digest, save
+from tempbench.devices import cores
 from tempbench.errors import require
 from tempbench.files import intact
 from tempbench.synthetic.benches import Coupling, Denoising, SyntheticBench, write_bench
@@ -69,7 +68,7 @@ def _job(
         whole=lambda folder: is_complete(folder) and (not metadata.bench or intact(folder / truth)),
         cost=math.inf,  # all else waits for it
         disk=lambda: size,
-        at_once=torch.get_num_threads(),
+        at_once=cores(),
     )
 
 
