@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import logging
 import os
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stages.jobs.steps import Context, Step, run_steps
+from stages.next_commands import after_caching, after_training
 from stages.report.poor_runs import poor_runs_table, warn_of_poor_runs
 from stages.results import Made, SomeFailedError, as_list, raising_input_errors
 from stages.table import Table
@@ -41,17 +41,6 @@ REPORT = "tempbench report --out tempbench-report"
 
 def _given(settings: dict[str, Any], **flags: Any) -> dict[str, Any]:
     return {name: value for name, value in (flags | settings).items() if value is not None}
-
-
-def _training_flags(bench: str | None) -> str:
-    """Sizes that suit a first run on a cache of this synthetic bench, or of a language model."""
-    from tempbench.synthetic.order import ORDER_BENCHES
-
-    if bench in ORDER_BENCHES:
-        own = ORDER_BENCHES[bench]
-        sizes = f"--k-win {own.usual_k_win} --window {own.usual_window} --d-sae 96"
-        return f"{sizes} --steps 1500 --lr 3e-3 --set warmup_steps=50 --seed 1,2,3"
-    return "--k-pos 2" if bench else "--k-pos 20"
 
 
 @raising_input_errors
@@ -118,15 +107,8 @@ class Bench:
         return made
 
     def _finish_runs(self, made: Made) -> Made:
-        from tempbench.synthetic.order import ORDER_BENCHES
-
         warn_of_poor_runs(made.done)
-        caches = self._store.done(work.metadata.cache for work in made.done[:1])
-        bench = caches[0].metadata.bench if caches else None
-        suites = {None: "core", "process": "denoising"} | dict.fromkeys(ORDER_BENCHES, "order")
-        suite = suites.get(bench, bench)
-        run = f" {shlex.quote(made.name)}" if len(made) == 1 else ""
-        return self._finish(made, f"tempbench eval {suite}{run}")
+        return self._finish(made, after_training(self._store, made))
 
     def _judges(self, settings: dict[str, Any]) -> Judges:
         """Take the judge's settings out of a command's."""
@@ -156,10 +138,7 @@ class Bench:
 
         sizes = _given(settings, layer=layer, sequences=sequences, context=context)
         made = self._perform(CacheStep(_given(sizes, model=model, data=data, name=name)), dry_run)
-        last = made.done[-1] if made.done else None
-        flags = _training_flags(last.metadata.bench if last else None)
-        where = f" --cache {shlex.quote(last.name)}" if last else ""
-        return self._finish(made, f"tempbench train topk,txc-base {flags}{where}")
+        return self._finish(made, after_caching(made))
 
     def train(
         self,

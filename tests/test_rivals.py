@@ -199,7 +199,7 @@ def test_the_detections_rivals_match_dense_loops():
     assert means == pytest.approx(torch.stack(spans).mean(1).numpy(), abs=1e-6)
 
     batch = [x[0, :3], x[1, :20]]
-    peaks = misalignment._rivals(TOKEN, batch, ())["mean over 4"].toarray()
+    peaks = misalignment._views(TOKEN, batch, ())["mean over 4"].toarray()
     short, long = (own.relu() for own in batch)
     assert peaks[0] == pytest.approx(short[[0, 0, 1, 2]].mean(0).numpy(), abs=1e-6)
     assert peaks[1] == pytest.approx(long.unfold(0, 4, 1).mean(2).amax(0).numpy(), abs=1e-6)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,15 @@ from torch import Tensor
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import require
 from tempbench.evals.description import Column, Description, Metric
-from tempbench.evals.detection import Folds
+from tempbench.evals.detection import Folds, compared_sides
 from tempbench.evals.encoding import (
     POOLED_POSITIONS,
     batches,
     encode_tokens,
     shuffled,
-    sparse_rows,
     stacked,
 )
-from tempbench.evals.rivals import Recent, concat_choices, is_per_token, pooled_choices, widths
+from tempbench.evals.rivals import Recent, concat_choices, pooled_choices, widths
 from tempbench.evals.suite import NoSettings, Result, Source, Suite, open_source
 from tempbench.evals.validation import Candidates
 from tempbench.metrics.copies import linked
@@ -114,7 +113,7 @@ def sentence_codes(dictionary: Dictionary, windows: Tensor, pooled: bool = False
     return codes.amax(1) if pooled else codes[:, -1]
 
 
-def _features(dictionary: Dictionary, data: Traces, control: str | None = None) -> Iterator[Tensor]:
+def _features(data: Traces, dictionary: Dictionary, control: str | None = None) -> Iterator[Tensor]:
     c, generator = dictionary.config, torch.Generator().manual_seed(SEED)
     for windows in data.windows(c.layers, c.window):
         if control == "shuffled":
@@ -131,8 +130,8 @@ def evaluate(
 ) -> Result:
     """Probe the code before each sentence, and beside it a pooled or a shuffled one."""
     control = "shuffled" if dictionary.config.window > 1 else "pooled"
-    beside = {control: _features(dictionary, data, control)}
-    return data.folds.score(_features(dictionary, data), beside, HEADLINE)
+    beside = {control: _features(data, dictionary, control)}
+    return data.folds.score(_features(data, dictionary), beside, HEADLINE)
 
 
 def controls(data: Traces, layer: int = 0, config: NoSettings = NoSettings()) -> Result:
@@ -175,15 +174,9 @@ def compare(
     untrained: Dictionary | None = None,
 ) -> Result:
     """Score the controls that a verdict needs. `windows` are those that are being compared."""
-    folds, c = data.folds, dictionary.config
-    sides: dict[str | None, Candidates] = {None: {None: sparse_rows(_features(dictionary, data))}}
-    if is_per_token(c):
-        sides.update(_rivals(dictionary, data, windows).items())
-    if c.window > 1:
-        sides["shuffled"] = {None: sparse_rows(_features(dictionary, data, "shuffled"))}
-    if untrained is not None:
-        sides["untrained"] = {None: sparse_rows(_features(untrained, data))}
-    return folds.compare(sides, (None, "pooled", "shuffled"), HEADLINE)
+    features, rivals = partial(_features, data), partial(_rivals, dictionary, data, windows)
+    sides = compared_sides(dictionary, untrained, features, rivals)
+    return data.folds.compare(sides, (None, "pooled", "shuffled"), HEADLINE)
 
 
 SUITE = Suite(

@@ -1,7 +1,7 @@
 """What the two detection suites share: probes for a behaviour, scored on unseen questions."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tempbench.dictionaries import Dictionary
 from tempbench.errors import require
 from tempbench.evals.encoding import sparse_rows
+from tempbench.evals.rivals import is_per_token
 from tempbench.evals.suite import Resamples, Result, Score
 from tempbench.evals.validation import Candidates, screen, validation_task
 from tempbench.metrics.bootstrap import known_mean, resampled
@@ -21,6 +23,28 @@ from tempbench.progress import bar, log
 
 BUDGETS = (1, 2, 4, 8, 16, 32)
 MAX_ITER = 2000
+
+
+def compared_sides(
+    dictionary: Dictionary,
+    untrained: Dictionary | None,
+    features: Callable[[Dictionary, str | None], Iterable[Tensor]],
+    rivals: Callable[[], Mapping[str, Candidates]],
+) -> dict[str | None, Candidates]:
+    """The features of a dictionary, under None, and of each control that its verdict needs.
+
+    `features(dictionary, control)` gives rows or blocks of rows. `rivals` is called only for a
+    per-token dictionary.
+    """
+    c = dictionary.config
+    sides: dict[str | None, Candidates] = {None: {None: sparse_rows(features(dictionary, None))}}
+    if is_per_token(c):
+        sides.update(rivals().items())
+    if c.window > 1:
+        sides["shuffled"] = {None: sparse_rows(features(dictionary, "shuffled"))}
+    if untrained is not None:
+        sides["untrained"] = {None: sparse_rows(features(untrained, None))}
+    return sides
 
 
 class Folds:

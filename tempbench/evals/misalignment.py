@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tempbench.dictionaries import Dictionary
 from tempbench.evals.description import Column, Description, Metric
-from tempbench.evals.detection import Folds
+from tempbench.evals.detection import Folds, compared_sides
 from tempbench.evals.encoding import (
     POOLED_POSITIONS,
     batches,
@@ -21,10 +21,9 @@ from tempbench.evals.encoding import (
     encode_tokens,
     filled,
     shuffled,
-    sparse_rows,
     stacked,
 )
-from tempbench.evals.rivals import LAST_TOKEN, History, is_per_token, widths
+from tempbench.evals.rivals import LAST_TOKEN, History, widths
 from tempbench.evals.suite import NoSettings, Result, Source, Suite, open_source
 from tempbench.evals.validation import Candidates
 from tempbench.metrics.splits import SEED
@@ -83,7 +82,7 @@ class Answers:
         return (row.x for row in open_source(self.activations, layers, len(self.labels)).rows())
 
 
-def _peaks(dictionary: Dictionary, data: Answers, control: str | None = None) -> Iterator[Tensor]:
+def _peaks(data: Answers, dictionary: Dictionary, control: str | None = None) -> Iterator[Tensor]:
     """Each answer's largest size (latents,) of every latent."""
     c, generator = dictionary.config, torch.Generator().manual_seed(SEED)
     answers = (filled(x, c.window) for x in data.each(c.layers))
@@ -105,8 +104,8 @@ def evaluate(
     c = dictionary.config
     lengths = open_source(data.activations, c.layers).lengths()
     control = "shuffled" if c.window > 1 else "pooled"
-    beside = {control: _peaks(dictionary, data, control)}
-    result = data.folds.score(_peaks(dictionary, data), beside, HEADLINE)
+    beside = {control: _peaks(data, dictionary, control)}
+    result = data.folds.score(_peaks(data, dictionary), beside, HEADLINE)
     result.details["short"] = count_short(lengths, c.window, "answers")
     return result
 
@@ -115,7 +114,7 @@ def controls(data: Answers, layer: int = 0, config: NoSettings = NoSettings()) -
     return data.folds.baselines(x.amax(0) for x in data.each([layer]))
 
 
-def _rivals(dictionary: Dictionary, batch: list[Tensor], windows: Sequence[int]) -> dict[str, Any]:
+def _views(dictionary: Dictionary, batch: list[Tensor], windows: Sequence[int]) -> dict[str, Any]:
     """For some answers, a per-token code's last token and the peaks of its rolling means."""
     codes, starts, ends = encode_tokens(dictionary, batch)
     answer = np.repeat(np.arange(len(batch)), ends - starts)
@@ -131,6 +130,12 @@ def _rivals(dictionary: Dictionary, batch: list[Tensor], windows: Sequence[int])
     return found
 
 
+def _rivals(dictionary: Dictionary, data: Answers, windows: Sequence[int]) -> dict[str, Candidates]:
+    answers = batches(data.each(dictionary.config.layers), POOLED_POSITIONS)
+    views = stacked(_views(dictionary, batch, windows) for batch in answers)
+    return {"last_token": {None: views.pop(LAST_TOKEN)}, "pooled_tuned": dict(views.items())}
+
+
 @torch.no_grad()
 def compare(
     dictionary: Dictionary,
@@ -139,18 +144,9 @@ def compare(
     untrained: Dictionary | None = None,
 ) -> Result:
     """Score the controls that a verdict needs. `windows` are those that are being compared."""
-    folds, c = data.folds, dictionary.config
-    sides: dict[str | None, Candidates] = {None: {None: sparse_rows(_peaks(dictionary, data))}}
-    if is_per_token(c):
-        answers = batches(data.each(c.layers), POOLED_POSITIONS)
-        views = stacked(_rivals(dictionary, batch, windows) for batch in answers)
-        sides["last_token"] = {None: views.pop(LAST_TOKEN)}
-        sides["pooled_tuned"] = dict(views.items())
-    if c.window > 1:
-        sides["shuffled"] = {None: sparse_rows(_peaks(dictionary, data, "shuffled"))}
-    if untrained is not None:
-        sides["untrained"] = {None: sparse_rows(_peaks(untrained, data))}
-    return folds.compare(sides, (None, "shuffled"), HEADLINE)
+    features, rivals = partial(_peaks, data), partial(_rivals, dictionary, data, windows)
+    sides = compared_sides(dictionary, untrained, features, rivals)
+    return data.folds.compare(sides, (None, "shuffled"), HEADLINE)
 
 
 SUITE = Suite(
