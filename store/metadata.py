@@ -78,6 +78,8 @@ class CacheMetadata(ActivationsMetadata):
     """The synthetic process that it was sampled from."""
     contents: str | None = None
     """A hash of the texts or tensors that it was made from."""
+    stored_tokens: int | None = None
+    """For a streamed cache, the tokens that have activations. Outliers are counted among these."""
 
 
 @dataclass(frozen=True, kw_only=True)

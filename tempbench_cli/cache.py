@@ -23,6 +23,10 @@ def cache(
     data: options.Data = None,
     sequences: Annotated[int | None, Option(help="How many; 24000 by default.")] = None,
     context: Annotated[int | None, Option(help="Tokens in a sequence; 128 by default.")] = None,
+    stream: Annotated[
+        bool | None,
+        Option("--stream", help="Store only tokens and held-out activations."),
+    ] = None,
     text_column: options.TextColumn = None,
     adapter: options.Adapter = None,
     name: options.Name = None,

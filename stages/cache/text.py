@@ -31,6 +31,7 @@ from store import Outcome, Request, Running, Store
 from store.metadata import CacheMetadata
 from tempbench.activations.cache import Cache, is_complete
 from tempbench.activations.sinks import report_leading_outliers
+from tempbench.activations.stream import write_tokens
 from tempbench.activations.writer import CacheWriter, Entry
 from tempbench.devices import describe
 from tempbench.errors import InputError, require, require_positive
@@ -40,6 +41,7 @@ from tempbench.metrics.copies import announce
 from tempbench.progress import bar, log
 
 VERSION = 1
+BUFFER, MAX_HELD_OUT = 1 << 17, 4000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +70,31 @@ class CacheConfig:
     """How activations are stored."""
     model_dtype: Literal["auto", Dtype] = "auto"
     """How the model runs: by default in float32, but a large one on a GPU in its own dtype."""
+    stream: bool = False
+    """Store activations for the held-out split alone. `train` computes the rest from tokens."""
+    buffer: int = BUFFER
+    """With `stream`, the most tokens whose activations `train` holds and shuffles."""
+    max_held_out: int = MAX_HELD_OUT
+    """With `stream`, the share held out is lowered so as to give about this many sequences."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "min_characters")
+        require_positive(self, "min_characters", "max_held_out")
         require(self.sequences > 1, "--sequences must be 2 or more: one is held out.")
         require(self.context > 1, "--context must be 2 or more: position 0 is not stored.")
         require(0 < self.held_out < 1, f"held_out must be between 0 and 1, not {self.held_out}.")
+        require(
+            self.stream or (self.buffer, self.max_held_out) == (BUFFER, MAX_HELD_OUT),
+            "buffer and max_held_out are settings of a streamed cache. Add --stream.",
+        )
+        require(
+            not self.stream or self.buffer >= self.context,
+            f"A buffer of {self.buffer} tokens holds no sequence of {self.context}. Raise it.",
+        )
         parse_layers(self.layer)
+
+    def held_out_share(self, sequences: int) -> float:
+        """The share to hold out of a corpus that gives this many sequences."""
+        return min(self.held_out, self.max_held_out / sequences) if self.stream else self.held_out
 
 
 def parse_layers(text: str) -> range:
@@ -184,23 +204,34 @@ class Corpus:
         if self.sequences < c.sequences:
             log.info("%s gave only %d of the %d sequences.", label, self.sequences, c.sequences)
         announce(label, copies)
-        sides = held_out.by_copies(digests, copies, c.held_out)
+        share = c.held_out_share(self.sequences)
+        sides = held_out.by_copies(digests, copies, share)
         self._held_out = dict(zip(hashes, sides, strict=True))
-        plain = zip(hashes, held_out.by_hashes(digests, c.held_out), strict=True)
+        plain = zip(hashes, held_out.by_hashes(digests, share), strict=True)
         self._moved = [row for row, side in plain if side != self._held_out[row]]
 
     def moved(self) -> list[int]:
-        """The rows whose side is changed by copies. A stream is not read just to find that out."""
+        """The rows whose side is changed by copies, which tell the key from that of release 0.1.0.
+
+        A Hub dataset is not read just to find that out, and 0.1.0 made no streamed caches.
+        """
         c = self._config
         texts = (_words(content) for _, content in islice(self.documents(), c.sequences))
-        if isinstance(self._data, Hub) or not held_out.may_move(texts, c.context, c.held_out):
+        unread = c.stream or isinstance(self._data, Hub)
+        if unread or not held_out.may_move(texts, c.context, c.held_out):
             return []
         self.read()
         return self._moved
 
     def entries(self) -> Iterator[Entry]:
+        """The sequences whose activations are stored."""
         for row, tokens in _read_back(self._file):
-            yield Entry(row, Tokens(*tokens), held_out=self._held_out[row])
+            if self._held_out[row] or not self._config.stream:
+                yield Entry(row, Tokens(*tokens), held_out=self._held_out[row])
+
+    def training_ids(self) -> Iterator[list[int]]:
+        """The token ids of each training sequence."""
+        return (ids for row, (ids, _) in _read_back(self._file) if not self._held_out[row])
 
 
 def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetadata]:
@@ -222,20 +253,31 @@ def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetada
     writer = CacheWriter(lm, corpus.entries, layers, config.dtype, partial(store.lock, key))
     most_tokens = config.sequences * metadata.positions
 
-    def check_room(tokens: int) -> None:
-        size = writer.size(tokens) - disk_use(store.root / str(request.path))
+    def disk(sequences: int, tokens: int) -> int:
+        if not config.stream:
+            return writer.size(tokens)
+        return writer.size(int(config.held_out_share(sequences) * tokens)) + 4 * tokens
+
+    def check_room(sequences: int, tokens: int) -> None:
+        size = disk(sequences, tokens) - disk_use(store.root / str(request.path))
         check_disk(store.root, size, "This cache", "Lower --sequences, cache fewer layers")
 
     def prepare() -> None:
         if isinstance(data, Hub):  # streaming is slow, so do not wait for the exact size
-            check_room(most_tokens)
+            check_room(config.sequences, most_tokens)
         corpus.read()
-        check_room(corpus.tokens)
+        check_room(corpus.sequences, corpus.tokens)
         _ = lm.blocks
 
     def action(running: Running) -> Outcome:
         about = {"config": request.config, **metadata.as_dict()}
-        with Progress(running, corpus.sequences, "sequences") as progress:
+        stored = corpus.sequences
+        if config.stream:
+            ids = corpus.training_ids()
+            streamed = write_tokens(running.folder, ids, config.context, config.buffer)
+            about["streamed"] = streamed._asdict()
+            stored -= streamed.sequences
+        with Progress(running, stored, "sequences") as progress:
             progress.flush()
             made = writer.write(running.folder, about, progress.advance)
         report_leading_outliers(Cache(running.folder))
@@ -249,5 +291,5 @@ def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetada
         is_complete,
         assist=lambda work: writer.fill(store.folder(work)),
         cost=math.inf,  # all else waits for it
-        disk=partial(writer.size, most_tokens),
+        disk=partial(disk, config.sequences, most_tokens),
     )

@@ -17,9 +17,11 @@ def _details(work: Work[Any]) -> str:
         return work.error or ("repeat its command to resume" if work.status != "running" else "")
     if isinstance(about, CacheMetadata):
         outliers = max(about.outliers)
+        share = outliers / (about.stored_tokens or about.tokens)
+        streamed, among = ("streamed, ", "held-out ") if about.stored_tokens else ("", "")
         return (
-            f"{about.sequences:,} sequences ({about.held_out:,} held out), "
-            f"{about.tokens:,} tokens, {outliers:,} outliers ({outliers / about.tokens:.1%})"
+            f"{streamed}{about.sequences:,} sequences ({about.held_out:,} held out), "
+            f"{about.tokens:,} tokens, {outliers:,} {among}outliers ({share:.1%})"
         )
     if isinstance(about, RunMetadata):
         nmse = "no value" if about.nmse is None else f"{about.nmse:.3f}"

@@ -6,10 +6,11 @@ processes need no other way to talk.
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from stages.table import Table
 from store import Outcome, Request, Running, Store, StoreError, Work
@@ -44,6 +45,16 @@ class Job(Generic[M]):
     """The bytes that its folder will take."""
     at_once: int = 1
     """How many such jobs this machine can do side by side, each in a process of its own."""
+    company: "Callable[[Sequence[Job[Any]]], Sequence[Member]] | None" = None
+    """Given the other jobs that are free, it lists this one and any that can share its work."""
+
+
+class Member(NamedTuple):
+    """One of several jobs that are in progress together. The last to begin is the first to end."""
+
+    job: Job[Any]
+    begin: Callable[[Running], AbstractContextManager[Callable[[], Outcome]]]
+    """Takes the place of the job's action. It gives the function that finishes the job."""
 
 
 @dataclass
@@ -90,6 +101,43 @@ def _attempt(store: Store, job: Job[M], wait: bool) -> Work[M] | None:
             assist(begun)
         work = attempt(wait=bool(begun))
     return work and _tidied(store, job, work)
+
+
+def _attempt_together(store: Store, members: Sequence[Member]) -> dict[str, Work[Any] | Exception]:
+    """By key, the work or the error of each job. One that another process is doing is left out."""
+    if not members:
+        return {}
+    (job, begin), *rest = members
+    ended: dict[str, Work[Any] | Exception] = {}
+
+    def action(running: Running) -> Outcome:
+        with begin(running) as finish:
+            ended.update(_attempt_together(store, rest))
+            rest.clear()
+            return finish()
+
+    try:
+        if work := _attempt(store, replace(job, action=action), wait=False):
+            ended[work.key] = work
+    except Exception as error:
+        ended[job.request.key] = error
+    return ended | _attempt_together(store, rest)
+
+
+def _attempt_with_company(
+    store: Store, job: Job[Any], ready: Mapping[str, Job[Any]]
+) -> dict[str, Work[Any] | Exception]:
+    """Do a job, with any of the ready ones that can share its work."""
+    try:
+        if job.company and not finished(store, job):
+            done = {w.key for w in store.done(ready) if store.is_whole(w, ready[w.key].whole)}
+            taken = {job.request.key, *done, *filter(store.is_locked, ready)}
+            free = [own for key, own in ready.items() if key not in taken]
+            return _attempt_together(store, job.company(free))
+        work = _attempt(store, job, wait=False)
+    except Exception as error:
+        return {job.request.key: error}
+    return {work.key: work} if work else {}
 
 
 def perform(store: Store, job: Job[M]) -> Work[M]:
@@ -147,15 +195,17 @@ def run_jobs(
             continue
         made = _reuse(store, ready)
         if not made and (job := _choose(store, ready)):
-            try:
-                made = list(filter(None, [_attempt(store, job, wait=False)]))
-            except Exception as error:
-                if len(asked) == 1 and not keep_going:
-                    raise
-                name, expected = job.request.default_name, isinstance(error, USER_ERRORS)
-                log.warning("%s failed: %s", name, error, exc_info=not expected)
-                results.failed.append((name, str(error)))
-                missing.add(waiting.pop(job.request.key).request.key)
+            for key, end in _attempt_with_company(store, job, ready).items():
+                if not isinstance(end, Exception):
+                    made.append(end)
+                elif len(asked) == 1 and not keep_going:
+                    raise end
+                else:
+                    name = waiting.pop(key).request.default_name
+                    trace = None if isinstance(end, USER_ERRORS) else end
+                    log.warning("%s failed: %s", name, end, exc_info=trace)
+                    results.failed.append((name, str(end)))
+                    missing.add(key)
         elif not made:
             _wait_for_any(store, ready)
         for work in made:

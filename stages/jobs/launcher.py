@@ -5,9 +5,14 @@ import os
 
 def launched() -> bool:
     """Whether `accelerate launch` or `torchrun` runs this command several times over."""
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return processes() > 1
 
 
 def leads() -> bool:
     """Whether this is the process that shows results and writes reports."""
     return not launched() or int(os.environ.get("RANK", 0)) == 0
+
+
+def processes() -> int:
+    """How many processes run this command."""
+    return int(os.environ.get("WORLD_SIZE", 1))

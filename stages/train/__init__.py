@@ -22,7 +22,7 @@ from stages.settings import (
     parse,
     value_text,
 )
-from stages.train.job import training_job
+from stages.train.job import PlannedRun, Sweep
 from store import Request, Work
 from store.metadata import CacheMetadata, RunMetadata
 from tempbench.dictionaries import Dictionary, DictionaryConfig
@@ -118,14 +118,14 @@ class TrainStep(Step):
         planned = self.cache and context.find_planned(CacheMetadata, self.cache)
         return [planned or chosen_cache(context.store, self.cache)]
 
-    def _job(
+    def _run(
         self,
         context: Context,
         cache: Work[CacheMetadata],
         arch: Architecture,
         values: Settings,
         name: str | None,
-    ) -> Job[RunMetadata]:
+    ) -> PlannedRun:
         setup = Setup.of(arch, values, shape_of(cache))
         config, training, options = (
             setup.config,
@@ -167,7 +167,7 @@ class TrainStep(Step):
             inputs=[cache.key],
             total=training.steps,
         )
-        return training_job(request, Run(context.store, request.planned(), cache), setup)
+        return PlannedRun(request, Run(context.store, request.planned(), cache), setup)
 
     def plan(self, context: Context) -> list[Job[Any]]:
         """A combination that is impossible on a cache is skipped, with the reason."""
@@ -182,12 +182,12 @@ class TrainStep(Step):
         # The name of a user's architecture also fits a sweep, whose runs get default names.
         fits = single or self.name is None or self.name == self.combinations[0][0].name
         require(fits, "--name fits one run, not a sweep of them.")
+        sweep = Sweep()
         for cache in caches:
             for arch, values in self.combinations:
                 try:
-                    jobs.append(
-                        self._job(context, cache, arch, values, self.name if single else None)
-                    )
+                    planned = self._run(context, cache, arch, values, self.name if single else None)
+                    jobs.append(sweep.add(planned))
                 except ImpossibleError as error:
                     skipped.append((f"{arch.name} {as_text(values)}".strip(), str(error)))
         if not jobs and not self.where:

@@ -71,6 +71,18 @@ class Row(NamedTuple):
     """(positions,): whether a token is BOS, with which some chat templates open every turn."""
 
 
+class Streamed(NamedTuple):
+    """The training split of a streamed cache, of which only the tokens are stored."""
+
+    sequences: int
+    tokens: int
+    files: int
+    per_file: int
+    """Sequences in each file."""
+    buffers: int
+    """Shuffling buffers in an epoch."""
+
+
 @dataclass(frozen=True)
 class Manifest:
     """What a whole cache holds: the content of `cache.json`."""
@@ -89,13 +101,28 @@ class Manifest:
     """For each layer, the tokens whose norm is above five times the median."""
     about: dict[str, Any]
 
+    @property
+    def streamed(self) -> Streamed | None:
+        """If this is set, the other fields describe the held-out split alone."""
+        return Streamed(**self.about["streamed"]) if "streamed" in self.about else None
+
     def counts(self) -> dict[str, Any]:
+        """What the store records about the cache."""
         names = ("sequences", "held_out", "tokens", "median_norms", "outliers")
-        return {name: getattr(self, name) for name in names}
+        counts = {name: getattr(self, name) for name in names}
+        if self.streamed:
+            counts["sequences"] += self.streamed.sequences
+            counts["tokens"] += self.streamed.tokens
+            counts["stored_tokens"] = self.tokens
+        return counts
 
 
 def shard_path(folder: Path, layer: int, shard: int) -> Path:
     return folder / f"layer-{layer}" / f"shard-{shard:05}.safetensors"
+
+
+def tokens_path(folder: Path, number: int) -> Path:
+    return folder / "tokens" / f"shard-{number:05}.safetensors"
 
 
 def in_shards(sequences: Iterable[T], length: Callable[[T], int], size: int) -> Iterator[list[T]]:
@@ -123,7 +150,24 @@ def is_complete(folder: Path) -> bool:
     if not intact(folder / MANIFEST):
         return False
     m = Manifest(**read_json(folder / MANIFEST))
-    return intact(*(shard_path(folder, n, s) for n in m.layers for s in range(m.shards)))
+    tokens = (tokens_path(folder, n) for n in range(m.streamed.files if m.streamed else 0))
+    return intact(*(shard_path(folder, n, s) for n in m.layers for s in range(m.shards)), *tokens)
+
+
+def storable(activations: Tensor, layer: int, dtype: str) -> Tensor:
+    """A layer's activations in `dtype`. Any value that it cannot hold is refused."""
+    stored = activations.to(getattr(torch, dtype))
+    if stored.isfinite().all():
+        return stored
+    require(
+        activations.isfinite().all(),
+        f"The model gave NaN or infinity at layer {layer}. If it ran in half precision, "
+        "cache with --set model_dtype=float32.",
+    )
+    raise InputError(
+        f"Layer {layer} reaches {activations.abs().max():.3g}, which overflows {dtype}. "
+        "Cache with --set dtype=bfloat16 (the same size) or --set dtype=float32."
+    )
 
 
 def write_shard(
@@ -131,17 +175,7 @@ def write_shard(
 ) -> None:
     """Store activations (tokens, d) for each layer, refusing any that `dtype` cannot hold."""
     for layer, activations in layers.items():
-        require(
-            activations.isfinite().all(),
-            f"The model gave NaN or infinity at layer {layer}. If it ran in half precision, "
-            "add --set model_dtype=float32.",
-        )
-        stored = activations.to(getattr(torch, dtype))
-        if not stored.isfinite().all():
-            raise InputError(
-                f"Layer {layer} reaches {activations.abs().max():.3g}, which overflows {dtype}. "
-                "Add --set dtype=bfloat16 (the same size) or --set dtype=float32."
-            )
+        stored = storable(activations, layer, dtype)
         write_tensors(shard_path(folder, layer, shard), shard_file(index, stored), shared=True)
 
 
@@ -283,6 +317,10 @@ class Cache:
 
     def rows(self, held_out: bool | None = None) -> Iterator[Row]:
         """The sequences of one split, or of both, in order. One shard is mapped at a time."""
+        require(
+            held_out is not False or not self.manifest.streamed,
+            "A streamed cache stores no training activations. Cache again without --stream.",
+        )
         for shard in self.each_shard():
             index, outliers, is_bos = shard.index, shard.outliers(), shard.is_bos()
             for i, (a, b) in enumerate(pairwise(index.offsets.tolist())):

@@ -32,7 +32,7 @@ class Feed:
         self._resident: Tensor | None = None
         self._thread: ThreadPoolExecutor | None = None
         self._next: dict[int, Future[tuple[Batch, Generator]]] = {}
-        if device.type == "cuda":
+        if device.type == "cuda" and sampler.fixed:
             needed = sampler.offsets[-1] * sampler.width * sampler.dtype.itemsize
             if needed <= _room(device):
                 self.keep_resident()
@@ -54,7 +54,7 @@ class Feed:
 
     def _pick(self, step: int) -> tuple[Picks, Generator]:
         rng = np.random.default_rng([self._seed, step])
-        return self._sampler.pick(self._size, rng), rng
+        return self._sampler.pick_batch(step, self._size, rng), rng
 
     def _stage(self, step: int) -> tuple[Batch, Generator]:
         (tokens, lengths), rng = self._pick(step)

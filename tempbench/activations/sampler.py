@@ -65,6 +65,9 @@ class Sampler:
     resumed run exact.
     """
 
+    fixed = True
+    """Whether every step draws from the same activations, so that they can be read ahead."""
+
     def __init__(
         self,
         cache: Cache,
@@ -93,7 +96,14 @@ class Sampler:
 
     def pick(self, count: int, rng: np.random.Generator) -> Picks:
         """Choose `count` samples, without reading their activations."""
-        picks = np.sort(rng.integers(len(self), size=count))
+        return self._locate(rng.integers(self._edges[-1], size=count))
+
+    def pick_batch(self, step: int, count: int, rng: np.random.Generator) -> Picks:
+        """Choose the `count` samples of a training step."""
+        return self.pick(count, rng)
+
+    def _locate(self, samples: NDArray[np.int64]) -> Picks:
+        picks = np.sort(samples)
         stretch = np.searchsorted(self._edges, picks, side="right") - 1
         first = self._starts[stretch] + picks - self._edges[stretch]
         if self._length:

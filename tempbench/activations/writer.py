@@ -1,12 +1,14 @@
 """Fills a cache from a model, one shard at a time."""
 
+from __future__ import annotations
+
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from filelock import BaseFileLock, Timeout
@@ -22,8 +24,10 @@ from tempbench.activations.cache import (
     write_shard,
 )
 from tempbench.files import DRAFTS, intact
-from tempbench.lm.model import LanguageModel
 from tempbench.lm.tokens import Tokens
+
+if TYPE_CHECKING:
+    from tempbench.lm.model import LanguageModel
 
 
 class Entry(NamedTuple):
@@ -51,16 +55,24 @@ def _index(shard: list[Entry]) -> Index:
     )
 
 
-def _activations(
-    lm: LanguageModel, shard: list[Entry], layers: Sequence[int], advance: Callable[[int], object]
+def batch_tokens(device: torch.device) -> int:
+    """The tokens that the model reads at once."""
+    return 2048 if device.type == "cpu" else 16384
+
+
+def compute_activations(
+    lm: LanguageModel,
+    shard: list[Entry],
+    layers: Sequence[int],
+    advance: Callable[[int], object] = lambda sequences: None,
 ) -> dict[int, Tensor]:
+    """For each layer, the activations (tokens, d) of these sequences laid end to end."""
     offsets = [0, *accumulate(e.stored for e in shard)]
     found = {layer: torch.empty(offsets[-1], lm.d) for layer in layers}
-    batch_tokens = 2048 if lm.device.type == "cpu" else 16384
     # Sequences of like length share a batch, so little of it is padding.
     waiting = sorted(range(len(shard)), key=lambda i: -len(shard[i].tokens.ids))
     while waiting:
-        size = max(1, batch_tokens // len(shard[waiting[0]].tokens.ids))
+        size = max(1, batch_tokens(lm.device) // len(shard[waiting[0]].tokens.ids))
         batch, waiting = waiting[:size], waiting[size:]
         outputs = lm.capture([shard[i].tokens.ids for i in batch], layers)
         for layer, output in zip(layers, outputs, strict=True):
@@ -100,7 +112,7 @@ class CacheWriter:
                 if intact(*(shard_path(folder, layer, number) for layer in self.layers)):
                     advance(len(shard))
                 else:
-                    found = _activations(self.lm, shard, self.layers, advance)
+                    found = compute_activations(self.lm, shard, self.layers, advance)
                     write_shard(folder, number, _index(shard), found, self.dtype)
                 return True
 

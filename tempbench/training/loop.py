@@ -101,17 +101,19 @@ def _check(trainer: Trainer, losses: list[Tensor], checkpoint: Path) -> None:
     )
 
 
-def fit(trainer: Trainer, held_out: Batch, folder: Path, observer: Observer) -> None:
-    """Train to the last step and write the weights.
+def fit(
+    trainer: Trainer, held_out: Batch, folder: Path, observer: Observer, until: int | None = None
+) -> None:
+    """Train to the last step and write the weights, or else pause after step `until`.
 
     The caller removes the checkpoint, once it has recorded the result.
     """
     c, checkpoint = trainer.config, folder / CHECKPOINT
     losses: list[Tensor] = []
-    saved_at = time.monotonic()
+    last = min(until or c.steps, c.steps)
     cores = 1 if is_toy(trainer.dictionary.config) else torch.get_num_threads()
     with _stop_requests() as stops, threads(cores):
-        while trainer.steps_done < c.steps:
+        while trainer.steps_done < last:
             losses.append(trainer.step())
             step = trainer.steps_done
             stopping = bool(stops)
@@ -119,10 +121,10 @@ def fit(trainer: Trainer, held_out: Batch, folder: Path, observer: Observer) -> 
             if c.checkpoint_every:
                 save = stopping or step % c.checkpoint_every == 0
             else:
-                save = stopping or time.monotonic() - saved_at > CHECKPOINT_SECONDS
+                save = stopping or time.monotonic() - trainer.saved_at > CHECKPOINT_SECONDS
             point = None
             # Reading a loss waits for the GPU, so they are checked a batch at a time.
-            if measure or save or len(losses) == 100:
+            if measure or save or step == last or len(losses) == 100:
                 _check(trainer, losses, checkpoint)
                 if measure:
                     scores = held_out_scores(trainer.dictionary, held_out)
@@ -134,9 +136,13 @@ def fit(trainer: Trainer, held_out: Batch, folder: Path, observer: Observer) -> 
                     observer.flush()
                 finally:
                     trainer.save(checkpoint)
-                saved_at = time.monotonic()
             if stopping:
                 raise KeyboardInterrupt
+    if stops:  # it came after the last step's look
+        trainer.save(checkpoint)
+        raise KeyboardInterrupt
+    if trainer.steps_done < c.steps:
+        return
     observer.flush()
     trainer.dictionary.eval()
     write_tensors(folder / WEIGHTS, trainer.dictionary.state_dict())

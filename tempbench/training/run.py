@@ -1,8 +1,8 @@
 """One run, from a cache to a folder with the dictionary's config and weights."""
 
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,12 +12,14 @@ import torch
 
 from tempbench.activations.cache import Cache
 from tempbench.activations.memory import Activations, as_cache
+from tempbench.activations.sampler import Batch, Sampler
 from tempbench.activations.sinks import report_leading_outliers
+from tempbench.activations.stream import Stream, StreamSampler
 from tempbench.devices import default_device, make_room
 from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.checks import check_local
 from tempbench.dictionaries.folder import CHECKPOINT, load, write_config
-from tempbench.files import is_sound_checkpoint, read_tensors, write_tensors
+from tempbench.files import intact, is_sound_checkpoint, read_tensors, write_tensors
 from tempbench.progress import bar, log
 from tempbench.training.architectures import Architecture, Own, Shape, architecture, fresh
 from tempbench.training.loop import Observer, Point, fit, held_out_batch, held_out_scores
@@ -50,12 +52,18 @@ class Setup:
     def of(arch: Architecture, settings: Mapping[str, Any], shape: Shape) -> "Setup":
         return Setup(*arch.resolve(settings, shape), arch.own)
 
-    def start(self, cache: Cache, folder: Path | None = None) -> Dictionary:
-        """The dictionary before its first step. `folder` gets what `untrained` needs."""
+    def start(
+        self, cache: Cache, folder: Path | None = None, sampler: Sampler | None = None
+    ) -> Dictionary:
+        """The dictionary before its first step. `folder` gets what `untrained` needs.
+
+        Without a `sampler` it reads stored activations, which in a streamed cache are held out.
+        """
         dictionary = fresh(self.config, self.training.seed, self.own)
         blank = {name: tensor.clone() for name, tensor in dictionary.state_dict().items()}
         rng = np.random.default_rng([self.training.seed, 0])
-        sampler = samples(cache, self.config, self.training)
+        if sampler is None:
+            sampler = samples(cache, self.config, self.training, bool(cache.manifest.streamed))
         with torch.no_grad():
             dictionary.initialise(sampler.draw(self.training.batch_size, rng, dictionary.device))
         if folder:
@@ -69,6 +77,61 @@ class Setup:
         dictionary.load_state_dict(read_tensors(folder / START), strict=False)
         return dictionary
 
+    def sampler(self, cache: Cache, stream: Stream | None = None) -> Sampler:
+        """The training samples. Those of a streamed cache come from `stream`, or a new one."""
+        c, t = self.config, self.training
+        if not cache.manifest.streamed:
+            return samples(cache, c, t)
+        return StreamSampler(
+            stream or Stream(cache),
+            cache.layers,
+            c.sample_length,
+            t.batch_size,
+            t.seed,
+            t.skip_outliers,
+            t.skip_positions,
+        )
+
+    @contextmanager
+    def begin(
+        self,
+        cache: Cache,
+        folder: Path,
+        name: str,
+        about: Mapping[str, Any],
+        observe: Callable[[int], AbstractContextManager[Observer]],
+        stream: Stream | None = None,
+    ) -> Iterator["Training"]:
+        """Set up the run in `folder`, resuming from any checkpoint there.
+
+        `about` goes into its config file, and `observe` is given the steps already done.
+        """
+        config, training, checkpoint = self.config, self.training, folder / CHECKPOINT
+        if not training.skip_outliers:
+            report_leading_outliers(cache, training.skip_positions)
+        sampler = self.sampler(cache, stream)
+        monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
+        epochs = training.steps * training.batch_size / len(sampler)
+        log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(sampler):,}")
+        if sampler.fixed:
+            make_room()
+        if not sampler.fixed and intact(folder / START):  # this spares the model a buffer
+            start = self.untrained(folder)
+        else:
+            start = self.start(cache, folder, sampler)
+        trainer = Trainer(start, training, sampler, default_device())
+        if is_sound_checkpoint(checkpoint):
+            trainer.restore(checkpoint)
+            log.info("Resuming from step %d.", trainer.steps_done)
+        elif checkpoint.exists():
+            log.warning("%s is damaged, so the run starts again.", checkpoint)
+        write_config(folder, trainer.dictionary, about)
+        held_out = held_out_batch(monitor, trainer.dictionary)
+        if self.own:
+            check_local(trainer.dictionary.eval(), held_out.x)
+        with observe(trainer.steps_done) as observer:
+            yield Training(trainer, sampler, held_out, folder, observer)
+
     def train(
         self,
         cache: Cache,
@@ -77,38 +140,48 @@ class Setup:
         about: Mapping[str, Any],
         observe: Callable[[int], AbstractContextManager[Observer]],
     ) -> Summary:
-        """Train in `folder`, resuming from any checkpoint there.
+        """`begin` the run and take it to its end."""
+        with self.begin(cache, folder, name, about, observe) as run:
+            run.advance()
+        return run.summary()
 
-        `about` goes into its config file, and `observe` is given the steps already done.
-        """
-        config, training, checkpoint = self.config, self.training, folder / CHECKPOINT
-        if not training.skip_outliers:
-            report_leading_outliers(cache, training.skip_positions)
-        sampler = samples(cache, config, training)
-        monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
-        epochs = training.steps * training.batch_size / len(sampler)
-        log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(sampler):,}")
-        make_room()
-        trainer = Trainer(self.start(cache, folder), training, sampler, default_device())
-        if is_sound_checkpoint(checkpoint):
-            trainer.restore(checkpoint)
-            log.info("Resuming from step %d.", trainer.steps_done)
-        elif checkpoint.exists():
-            log.warning("%s is damaged, so the run starts again.", checkpoint)
-        write_config(folder, trainer.dictionary, about)
-        dictionary, held_out = trainer.dictionary, held_out_batch(monitor, trainer.dictionary)
-        if self.own:
-            check_local(dictionary.eval(), held_out.x)
-        with observe(trainer.steps_done) as observer:
-            fit(trainer, held_out, folder, observer)
-        nmse, l0 = held_out_scores(dictionary, held_out)
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """A run in progress."""
+
+    trainer: Trainer
+    sampler: Sampler
+    held_out: Batch
+    folder: Path
+    observer: Observer
+
+    @property
+    def steps_done(self) -> int:
+        return self.trainer.steps_done
+
+    def advance(self, until: int | None = None) -> bool:
+        """Train to step `until`, by default the last. Returns whether the weights are written."""
+        fit(self.trainer, self.held_out, self.folder, self.observer, until)
+        return self.steps_done == self.trainer.config.steps
+
+    def save(self) -> None:
+        """Write a checkpoint, between two calls of `advance`."""
+        try:
+            self.observer.flush()
+        finally:
+            self.trainer.save(self.folder / CHECKPOINT)
+
+    def summary(self) -> Summary:
+        dictionary = self.trainer.dictionary
+        nmse, l0 = held_out_scores(dictionary, self.held_out)
         return Summary(
             nmse=nmse if np.isfinite(nmse) else None,
             l0=l0,
             dead=dictionary.n_dead(),
             parameters=sum(p.numel() for p in dictionary.parameters() if p.requires_grad),
-            tokens_seen=trainer.tokens_seen,
-            precision=trainer.precision,
+            tokens_seen=self.trainer.tokens_seen,
+            precision=self.trainer.precision,
         )
 
 

@@ -1,5 +1,6 @@
 """One training step, and the state that a checkpoint has to hold."""
 
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -100,6 +101,7 @@ class Trainer:
         self.precision = resolve_precision(config.precision, device)
         self.optimiser = FusedAdam(dictionary, dictionary.constraints(), self.precision == "fp16")
         self.steps_done = self.tokens_seen = 0
+        self.saved_at = time.monotonic()
         self._sampler = sampler
         self._custom = is_custom(dictionary)
         self._feed = Feed(sampler, config.batch_size, config.seed, device)
@@ -147,6 +149,7 @@ class Trainer:
         """Write a checkpoint: the weights, the optimiser's state and the step."""
         progress = torch.tensor([self.steps_done, self.tokens_seen])
         write_checkpoint(path, self._tensors() | {"progress": progress})
+        self.saved_at = time.monotonic()
 
     def restore(self, path: Path) -> None:
         """Continue from a checkpoint that `save` wrote."""

@@ -1,0 +1,223 @@
+"""Training activations that are computed from stored tokens, one shuffling buffer at a time.
+
+A streamed cache is an ordinary cache of its held-out sequences, with the tokens of its training
+sequences beside it. What buffer n holds depends on the cache alone, and what step s takes from
+it on the run's seed alone. So a run resumes exactly, and several runs can share a model's pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tempbench.activations.cache import (
+    Cache,
+    Index,
+    Streamed,
+    in_shards,
+    shard_file,
+    storable,
+    tokens_path,
+)
+from tempbench.activations.sampler import Picks, Sampler
+from tempbench.activations.writer import Entry, compute_activations
+from tempbench.devices import threads
+from tempbench.errors import require
+from tempbench.files import read_tensors, write_tensors
+from tempbench.lm.tokens import Tokens
+
+if TYPE_CHECKING:
+    from tempbench.lm.model import LanguageModel
+
+FILE_TOKENS = 1 << 22
+"""The most tokens in one file of training sequences."""
+PIECE_TOKENS = 1 << 14
+"""A buffer is filled this many tokens at a time, which bounds its float32 copy."""
+
+
+def write_tokens(
+    folder: Path, sequences: Iterable[Sequence[int]], context: int, buffer: int
+) -> Streamed:
+    """Store the training sequences' token ids, for buffers of at most `buffer` tokens."""
+    per_file, waiting = max(1, FILE_TOKENS // context), iter(sequences)
+    files = count = tokens = 0
+    while part := [np.array(ids, np.int32) for ids in islice(waiting, per_file)]:
+        offsets = torch.from_numpy(np.cumsum([0, *map(len, part)]))
+        ids = torch.from_numpy(np.concatenate(part))
+        write_tensors(tokens_path(folder, files), {"ids": ids, "offsets": offsets})
+        files += 1
+        count += len(part)
+        tokens += len(ids) - len(part)
+    return Streamed(count, tokens, files, per_file, -(-count // (buffer // (context - 1))))
+
+
+def _recorded_model(about: dict[str, Any]) -> LanguageModel:
+    """The model that a cache's manifest names."""
+    from tempbench.lm.model import LanguageModel  # transformers takes seconds to import
+    from tempbench.lm.source import Source
+
+    source = Source(**about["source"])
+    adapter = Source(**about["adapter"]) if about["adapter"] else None
+    for weights in filter(None, [source, adapter]):
+        weights.check_unchanged()
+    return LanguageModel(source, adapter, about["model_dtype"])
+
+
+class _Buffer(Cache):
+    """Some training sequences of a streamed cache, in memory. Outliers are as the cache says."""
+
+    def __init__(self, cache: Cache, pieces: Sequence[dict[int, dict[str, Tensor]]]) -> None:
+        self.layers, self._pieces = cache.layers, pieces
+        self.manifest = replace(cache.manifest, shards=len(pieces), about={})
+
+    def file(self, layer: int, shard: int) -> dict[str, Tensor]:
+        return self._pieces[shard][layer]
+
+
+class Stream:
+    """Runs the model over a streamed cache's training sequences, for the cache's open layers.
+
+    It holds one buffer, which the next overwrites. Every `buffers` of them make an epoch, with
+    each sequence once. `model` gives the language model, by default the one in the manifest.
+    """
+
+    def __init__(self, cache: Cache, model: Callable[[], LanguageModel] | None = None) -> None:
+        assert cache.manifest.streamed
+        self.cache, self.sizes = cache, cache.manifest.streamed
+        self._model = model or (lambda: _recorded_model(cache.manifest.about))
+        # A toy dictionary trains on one thread, which must not change the model's rounding.
+        self._threads = torch.get_num_threads()
+        self._held: dict[int, Cache] = {}
+
+    @cached_property
+    def lm(self) -> LanguageModel:
+        return self._model()
+
+    @cached_property
+    def _storage(self) -> dict[int, Tensor]:
+        manifest = self.cache.manifest
+        tokens = -(-self.sizes.sequences // self.sizes.buffers) * manifest.about["positions"]
+        dtype = next(self.cache.each_shard()).dtype
+        return {layer: torch.empty(tokens, manifest.d, dtype=dtype) for layer in self.cache.layers}
+
+    def entries(self, number: int) -> list[Entry]:
+        """The sequences of a buffer: a random one of every `buffers` neighbours in the corpus.
+
+        So a sorted corpus is well mixed, with no table that grows with it.
+        """
+        sizes = self.sizes
+        epoch, turn = divmod(number, sizes.buffers)
+        firsts = np.arange(0, sizes.sequences, sizes.buffers)
+        shifts = np.random.default_rng(epoch).integers(sizes.buffers, size=len(firsts))
+        rows = firsts + (turn + shifts) % sizes.buffers
+        entries = []
+        chosen = rows[rows < sizes.sequences].tolist()
+        for file, own in groupby(chosen, lambda row: row // sizes.per_file):
+            tensors = read_tensors(tokens_path(self.cache.folder, file))
+            for row in own:
+                start, stop = tensors["offsets"][row % sizes.per_file :][:2]
+                entries.append(Entry(row, Tokens(tensors["ids"][start:stop].tolist(), [])))
+        return entries
+
+    def _fill(self, entries: list[Entry], start: int) -> dict[int, dict[str, Tensor]]:
+        """Put these sequences' activations into the storage, from token `start` on."""
+        index = Index.without_text([entry.stored for entry in entries], 0, [False] * len(entries))
+        ids = torch.tensor([i for entry in entries for i in entry.tokens.ids[1:]]).int()
+        files = {}
+        for layer, found in compute_activations(self.lm, entries, self.cache.layers).items():
+            place = self._storage[layer][start : start + len(found)]
+            place.copy_(storable(found, layer, str(place.dtype).removeprefix("torch.")))
+            files[layer] = shard_file(index._replace(token_ids=ids), place)
+        return files
+
+    def buffer(self, number: int) -> Cache:
+        """The activations of a buffer, which are computed unless it is the one held."""
+        if self.sizes.buffers == 1:
+            number = 0
+        if number not in self._held:
+            self._held = {}
+            # Sequences of like length share a batch, so little of it is padding.
+            entries = sorted(self.entries(number), key=lambda entry: -entry.stored)
+            pieces, start = [], 0
+            with threads(self._threads):
+                for piece in in_shards(entries, lambda entry: entry.stored, PIECE_TOKENS):
+                    pieces.append(self._fill(piece, start))
+                    start += sum(entry.stored for entry in piece)
+            self._held = {number: _Buffer(self.cache, pieces)}
+        return self._held[number]
+
+
+class StreamSampler(Sampler):
+    """Takes a run's samples from a stream, without replacement and in an order set by `seed`.
+
+    A buffer lasts for one sample for each of its tokens or, if `length` is None, its sequences.
+    """
+
+    fixed = False
+
+    def __init__(
+        self,
+        stream: Stream,
+        layers: Sequence[int],
+        length: int | None,
+        batch_size: int,
+        seed: int,
+        skip_outliers: bool = False,
+        skip_positions: int = 0,
+    ) -> None:
+        self._stream, self._layers, self._length, self._seed = stream, layers, length, seed
+        self._skips = skip_outliers, skip_positions
+        self._batch_size, self._buffers = batch_size, stream.sizes.buffers
+        self._number = 0
+        self._buffer: Cache | None = None
+        self._order = np.empty(0, np.int64)
+        require(
+            self._buffers == 1 or batch_size * self._buffers <= len(self),
+            f"A batch of {batch_size:,} is more than the {len(self) // self._buffers:,} samples in "
+            "a buffer of this streamed cache. Lower --batch-size, or cache again with a larger "
+            "--set buffer=TOKENS.",
+        )
+
+    def __len__(self) -> int:
+        """The samples in an epoch."""
+        sizes = self._stream.sizes
+        return sizes.tokens if self._length else sizes.sequences
+
+    def buffer_of(self, step: int) -> int:
+        """The number of the buffer that a step reads."""
+        return step * self._batch_size * self._buffers // len(self)
+
+    def first_step(self, number: int) -> int:
+        """The first step that reads this buffer or a later one."""
+        return -(-number * len(self) // (self._batch_size * self._buffers))
+
+    def _move_to(self, number: int) -> None:
+        buffer = self._stream.buffer(number)
+        if buffer is self._buffer and number == self._number:
+            return
+        super().__init__(buffer.at(self._layers), self._length, False, *self._skips)
+        require(
+            count := super().__len__(),
+            f"No sequence in a buffer of this streamed cache has {self._length or 1} usable tokens "
+            "in a row. Lower --window or skip_positions, or cache longer texts.",
+        )
+        self._order = np.random.default_rng([self._seed, number, 1]).permutation(count)
+        self._number, self._buffer = number, buffer
+
+    def pick(self, count: int, rng: np.random.Generator) -> Picks:
+        """Choose `count` samples, with replacement, from the buffer of the latest step."""
+        self._move_to(self._number)
+        return super().pick(count, rng)
+
+    def pick_batch(self, step: int, count: int, rng: np.random.Generator) -> Picks:
+        self._move_to(self.buffer_of(step))
+        start = (step - self.first_step(self._number)) * count
+        return self._locate(self._order.take(np.arange(start, start + count), mode="wrap"))
