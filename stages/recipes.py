@@ -9,7 +9,8 @@ from functools import partial
 
 from stages.cache import CacheStep
 from stages.eval import EvalStep
-from stages.grading.judges import Judges, dollars
+from stages.grading.judges import Judges
+from stages.grading.prices import dollars
 from stages.jobs.dry_run import OK
 from stages.jobs.recipe_file import read_recipe
 from stages.jobs.steps import Context, Step, naming, run_steps

@@ -92,6 +92,24 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def _read_only(root: Path, error: OSError) -> StoreError:
+    return StoreError(
+        f"The store in {root} is read-only ({error}). It can be queried and reported. To add to "
+        f"it, `tempbench import {root}` into a store of your own."
+    )
+
+
+@contextmanager
+def explaining_rights(root: Path) -> Iterator[None]:
+    """Name the fix if the block may not write in the store."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _READ_ONLY:
+            raise
+        raise _read_only(root, error) from error
+
+
 @lru_cache(maxsize=2)
 def _private_copy(path: Path, fingerprint: str) -> tempfile.TemporaryDirectory[str]:
     """A store that cannot be locked, migrated or recovered in place is read through a copy."""
@@ -119,10 +137,7 @@ def _locked(root: Path, write: bool) -> Iterator[Path]:
         if error.errno not in _READ_ONLY:
             raise
         if write:
-            raise StoreError(
-                f"The store in {root} is read-only ({error}). It can be queried and reported. To "
-                f"add to it, `tempbench import {root}` into a store of your own."
-            ) from error
+            raise _read_only(root, error) from error
         path = Path(_private_copy(path.absolute(), engine.fingerprint(path)).name, FILE)
     try:
         with explaining_faults(path):

@@ -30,8 +30,8 @@ WHERE column_name = 'key' AND duckdb_tables.database_name = current_database()
 """
 
 
-def _forget_results(db: Transaction, run: str, name: str) -> None:
-    """Erase all that was computed from a run's former weights. Judge calls stay, for reuse."""
+def _set_results_aside(db: Transaction, run: str, name: str) -> None:
+    """Set aside all that was computed from a run's former weights. Judge calls stay, for reuse."""
     keys: set[str] = set()
     waiting = [run]
     while waiting:
@@ -44,10 +44,13 @@ def _forget_results(db: Transaction, run: str, name: str) -> None:
     protocols = f"SELECT facts ->> 'protocol' FROM work WHERE {stale}"
     db.execute(f"DELETE FROM verdict_rows WHERE protocol IN ({protocols})", [sorted(keys)])
     for (table,) in db.execute(_KEYED_TABLES).fetchall():
-        db.execute(f'DELETE FROM "{table}" WHERE {stale}', [sorted(keys)])
+        rows = f'FROM "{table}" own WHERE {stale}'
+        keep = f"INSERT INTO former_results SELECT ?, ?, to_json(own) {rows}"
+        db.execute(keep, [name, table, sorted(keys)])
+        db.execute(f"DELETE {rows}", [sorted(keys)])
     log.warning(
-        "Warning: %s came out other than it did the first time, or the first had no checksum. So "
-        "its %d earlier result(s) are dropped. Repeat `eval` and `steer` for it.",
+        "Warning: %s came out other than it did the first time. So its %d earlier result(s) are "
+        "dropped from the views, and kept in the table former_results. Repeat `eval` and `steer`.",
         name,
         len(keys),
     )
@@ -88,19 +91,26 @@ class Running:
             raise
         metadata = outcome.metadata or self.request.metadata
         sums = checksums.of_folder(self.folder) if self._path else {}
-        other_weights = checksums.WEIGHTS in sums and (
-            sums[checksums.WEIGHTS] != self._checksums.get(checksums.WEIGHTS)
-        )
+        other_weights = self._has_other_weights(sums, metadata)
         if self._path and checksums.WEIGHTS not in sums:
             self._warn_if_changed(metadata)
         with self.store.transaction() as db:
             if other_weights:
-                _forget_results(db, self.request.key, self.name)
+                _set_results_aside(db, self.request.key, self.name)
             for table in outcome.tables:
                 db.execute(f"DELETE FROM {table} WHERE key = ?", [self.request.key])
             self._add(db, outcome.tables)
             self._set(db, status="done", facts=metadata.to_json(), checksums=json.dumps(sums))
             db.execute("UPDATE work SET progress = total WHERE key = ?", [self.request.key])
+
+    def _has_other_weights(self, sums: dict[str, str], metadata: Metadata) -> bool:
+        """Without an earlier checksum, as in a store from 0.1.0, the held-out figures decide."""
+        if checksums.WEIGHTS not in sums:
+            return False
+        if checksums.WEIGHTS in self._checksums:
+            return sums[checksums.WEIGHTS] != self._checksums[checksums.WEIGHTS]
+        before, now = self._recorded.as_dict(), metadata.as_dict()
+        return any(before.get(name) != now.get(name) for name in ("nmse", "l0"))
 
     def _warn_if_changed(self, metadata: Metadata) -> None:
         """Another device or thread count can make a removed folder again with other numbers."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from store import checksums, database
 from store.database import Transaction
@@ -118,18 +118,23 @@ class Store:
         """The lock of whoever makes a piece of work, or one of its batches or shards."""
         return FileLock(self.root / "locks" / (key if part is None else f"{key}-{part}"))
 
+    def _try(self, lock: FileLock) -> AcquireReturnProxy:
+        """Take a lock at once, or raise Timeout."""
+        with database.explaining_rights(self.root):
+            return lock.acquire(blocking=False)
+
     def is_locked(self, key: str) -> bool:
         if not (self.root / "locks" / key).exists():
             return False
-        with suppress(Timeout), self.lock(key).acquire(blocking=False):
+        with suppress(Timeout), self._try(self.lock(key)):
             return False
         return True
 
     def use(self, key: str) -> None:
         """Tell other processes that this one reads the work's folder, until `release`."""
         if key not in self._in_use:
-            self._in_use[key] = self.lock(key, f"use-{uuid4().hex}")
-            self._in_use[key].acquire()
+            self._try(lock := self.lock(key, f"use-{uuid4().hex}"))
+            self._in_use[key] = lock
 
     def release(self) -> None:
         while self._in_use:
@@ -157,7 +162,7 @@ class Store:
     def holding(self, work: Work[Metadata]) -> Iterator[None]:
         """Keep any other process from making this work meanwhile."""
         try:
-            held = self.lock(work.key).acquire(blocking=False)
+            held = self._try(self.lock(work.key))
         except Timeout:
             raise StoreError(
                 f"Another process is making {work.name}. Wait for it, or stop it first."
@@ -202,7 +207,7 @@ class Store:
         self.check_name(request)
         lock = self.lock(request.key)
         try:
-            lock.acquire(blocking=False)
+            self._try(lock)
         except Timeout:
             if not wait:
                 return None

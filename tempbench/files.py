@@ -76,10 +76,10 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
     return value
 
 
-def write_checkpoint(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_checkpoint(path: Path, tensors: Mapping[str, Tensor], shared: bool = False) -> None:
     """Write tensors with their checksum, which the store has only for finished work."""
     tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
-    write_tensors(path, tensors | {"checksum": torch.tensor(_checksum(tensors))})
+    write_tensors(path, tensors | {"checksum": torch.tensor(_checksum(tensors))}, shared)
 
 
 def is_sound_checkpoint(path: Path) -> bool:

@@ -3,12 +3,19 @@
 import logging
 import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 log = logging.getLogger("tempbench")
 T = TypeVar("T")
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Give a warning that several jobs may come upon. Each command clears this cache."""
+    log.warning("%s", message)
 
 
 def bar(

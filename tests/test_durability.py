@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,39 +16,19 @@ import duckdb
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from processes import Process
 from test_old_stores import STORES
 
 import tempbench
 from store import Store, StoreError, checksums, database, journal, query
+from store.metadata import CacheMetadata
 from tempbench import files
 
-TRAIN = [
-    "train",
-    "topk",
-    "--k-pos",
-    "1",
-    "--d-sae",
-    "12",
-    "--steps",
-    "2",
-    "--batch-size",
-    "4",
-    "--name",
-    "mine",
-]
-CACHE = [
-    "cache",
-    "denoising",
-    "--sequences",
-    "5",
-    "--context",
-    "8",
-    "--set",
-    "held_out_sequences=5",
-    "--name",
-    "toy",
-]
+TRAIN = shlex.split("train topk --k-pos 1 --d-sae 12 --steps 2 --batch-size 4 --name mine")
+CACHE = shlex.split(
+    "cache denoising --sequences 5 --context 8 --set held_out_sequences=5 --name toy"
+)
 
 
 @pytest.fixture(scope="module")
@@ -223,13 +204,41 @@ def test_no_score_outlives_its_weights(cli, root):
     assert cli.sql(sql) == right != []
 
 
-def test_an_old_run_that_is_removed_and_trained_to_the_same_keeps_its_scores(cli, root):
+@pytest.mark.parametrize("by_this_release", [True, False])
+def test_an_old_run_that_is_removed_and_trained_to_the_same_keeps_its_scores(
+    cli, root, by_this_release
+):
     scores = tables(root)["scores"]
     with Store(root).transaction() as db:
         db.execute("UPDATE work SET checksums = NULL")
-    cli("rm", "mine")
+    cli("rm", "mine") if by_this_release else shutil.rmtree(cli.folder("runs", "mine"))
     cli(*TRAIN)
     assert tables(root)["scores"] == scores
+
+
+def test_an_old_run_that_comes_out_otherwise_has_its_scores_set_aside(cli, root):
+    values = cli.sql("SELECT value FROM item_scores WHERE run = 'mine' ORDER BY 1")
+    with Store(root).transaction() as db:
+        other = """json_merge_patch(facts, '{"nmse": 0.5}')"""
+        db.execute(f"UPDATE work SET checksums = NULL, facts = {other} WHERE kind = 'run'")
+    shutil.rmtree(cli.folder("runs", "mine"))
+    assert "former_results" in cli(*TRAIN).err
+    assert not cli.sql("FROM item_scores WHERE run = 'mine'")
+    (root / database.FILE).unlink()
+    cli("restore")
+    kept = "SELECT content.value::DOUBLE AS value FROM former_results WHERE table_name = 'scores'"
+    assert cli.sql(f"{kept} ORDER BY 1") == values != []
+
+
+def test_an_altered_shard_of_an_unfinished_cache_is_made_again(cli, models, corpus):
+    cli(*(command := ("cache", models(), "--layer", 0, "--data", corpus, "--name", "c")))
+    [shard] = (folder := cli.folder("caches", "c")).glob("layer-0/*")
+    whole = shard.read_bytes()
+    (folder / "cache.json").unlink()
+    with Store(cli.store).transaction() as db:
+        db.execute("UPDATE work SET checksums = NULL, status = 'interrupted'")
+    alter(shard)
+    assert "damaged" in cli(*command).err and shard.read_bytes() == whole
 
 
 def test_an_older_database_put_in_place_is_pointed_out_and_can_be_undone(cli, root):
@@ -261,18 +270,27 @@ def test_only_files_that_are_open_for_writing_are_synced(tmp_path, monkeypatch):
 def read_without_rights(own, root):
     bench, before = tempbench.Bench(root), sorted(root.iterdir())
     expected = [table.rows for table in tempbench.Bench(own).report()]
-    tempbench.Bench(own).status()  # imports all that follows, while it still may
+    Figure.savefig = lambda _, path: path.touch()  # rendering is slow, and has tests of its own
+    # These import all that follows, while they still may.
+    tempbench.Bench(own).status()
+    tempbench.Bench(own).report(out=root.parent / "expected")
+    pages = sorted(path.name for path in (root.parent / "expected").rglob("*"))
+    train = {"k_pos": 1, "d_sae": 12, "steps": 3, "cache": Store(own).work(CacheMetadata)[0].key}
+    tempbench.Bench(own).train("topk", **train, dry_run=True)
     tempfile.tempdir = str(root.parent)
     if os.getuid() == 0:
         os.setuid(65534)
-    assert expected and [table.rows for table in bench.report()] == expected
+    assert expected and [table.rows for table in bench.report(root.parent / "site")] == expected
+    assert sorted(path.name for path in (root.parent / "site").rglob("*")) == pages != []
     assert bench.sql_table("FROM leaderboard").rows and bench.status()
     with pytest.raises(StoreError, match="read-only"):
         score(Store(root), 1.0)
+    with pytest.raises(tempbench.InputError, match="read-only"):
+        bench.train("topk", **train)
     assert sorted(root.iterdir()) == before
 
 
-@pytest.mark.parametrize("state", ["old", "torn"])
+@pytest.mark.parametrize("state", [pytest.param("old", marks=pytest.mark.slow), "torn"])
 def test_a_read_only_store_is_queried_and_reported(made, tmp_path, state):
     own = made
     if state == "old":

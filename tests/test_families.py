@@ -1,6 +1,7 @@
 """Models, templates, tokenizers and adapters beyond the paper's: each is right, or refused."""
 
 import random
+from unittest.mock import patch
 
 import families
 import numpy as np
@@ -11,10 +12,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.gemma2 import modeling_gemma2
 
+from stages.data import open_data
+from stages.eval.judged import _read_rollouts
+from stages.eval.pairs import _pair
 from stages.grading.local import Local
+from stages.inputs.evaluation_cache import Capture
 from stages.inputs.models import model_identity, named_model
+from stages.inputs.traces import read_traces
 from stages.settings import make_key
 from stages.steer.rounds import GenerationConfig, Rounds
+from store import Store
 from tempbench.activations import as_cache
 from tempbench.activations.cache import Cache
 from tempbench.activations.sinks import leading_outliers
@@ -144,12 +151,39 @@ def test_a_template_gives_the_same_tokens_on_any_day(tmp_path):
         chat_ids(tokenizer, "%d")
 
 
-def test_an_adapter_whose_tensors_match_no_module_is_refused(models, tmp_path):
-    file = tiny.save_adapter(models("llama"), tmp_path) / "adapter_model.safetensors"
+def misnamed_adapter(model, folder):
+    file = tiny.save_adapter(model, folder) / "adapter_model.safetensors"
     tensors = load_file(file).items()
     save_file({k.replace(".layers", ".language_model.layers"): v.clone() for k, v in tensors}, file)
+    return folder
+
+
+def test_an_adapter_whose_tensors_match_no_module_is_refused(models, tmp_path):
+    misnamed_adapter(models("llama"), tmp_path)
     with pytest.raises(InputError, match="does not fit"):
         LanguageModel(models("llama"), tmp_path).capture([[0, 5]], [1])
+
+
+def test_old_work_that_may_be_wrong_is_not_reused_in_silence(cli, models, corpus, tmp_path):
+    llama = models("llama")
+    cases = [
+        ([llama], None),
+        ([llama, "--adapter", tiny.save_adapter(llama, tmp_path / "good")], None),
+        ([llama, "--adapter", misnamed_adapter(llama, tmp_path / "bad")], "does not fit"),
+        ([models("gemma2")], "not soft-capped"),
+    ]
+
+    def cache(model):
+        return cli("cache", *model, "--layer", 0, "--data", corpus, "--sequences", 3).err
+
+    with patch("tempbench.lm.model.adapted", lambda model, *_: model):
+        assert not any("Warning" in cache(model) for model, _ in cases)
+    assert "Warning" not in cache(cases[-1][0])
+    with Store(cli.store).transaction() as db:  # as the migration of an older store does
+        db.execute("INSERT INTO unchecked_work SELECT key FROM work")
+    for model, warning in cases:
+        said = " ".join(cache(model).split())
+        assert "already done" in said and (warning in said if warning else "Warning" not in said)
 
 
 def test_a_pure_python_tokenizer_is_refused(cli, corpus, tmp_path):
@@ -206,7 +240,7 @@ def test_cache_and_train_name_the_setting_for_a_model_with_sinks(cli, corpus, tm
 
     folder = tiny.save_model("gpt2", tmp_path / "m", edit=sinks)
     assert "skip_positions=8" in cli("cache", folder, "--layer", 0, "--data", corpus).err
-    assert "skip_positions=8" in cli("train", "topk", *SMALL).err
+    assert cli("train", "topk", *SMALL, "--seed", "1,2").err.count("skip_positions=8") == 1
     assert "Outliers" not in cli("train", "topk", *SMALL, "--set", "skip_positions=8").err
 
 
@@ -229,6 +263,21 @@ def test_only_the_start_of_a_huge_text_is_tokenised(cli, models, tmp_path, monke
         return call(tokenizer, text, **options)
 
     monkeypatch.setattr(kind, "__call__", counting)
-    rows = [{"text": text} for text in ["the cat sat " * 50_000, *tiny.texts(3)]]
+    huge = "the cat sat " * 50_000
+    rows = [{"text": text} for text in [huge, *tiny.texts(3)]]
     cli("cache", models(), "--layer", 0, "--data", tiny.write_jsonl(tmp_path / "a.jsonl", rows))
     assert 0 < sum(lengths) < 20_000
+
+    capture, store = Capture(named_model(str(models())), [0]), Store(cli.store)
+    sentences = [{"start": i, "end": i + 9, "is_backtracking": True} for i in (120, 500_000)]
+    row = {"question_id": 1, "trace": huge, "sentences": sentences, "question": "a", "aligned": 9}
+    data = open_data(str(tiny.write_jsonl(tmp_path / "b.jsonl", [row])))
+    start = tokenize(capture.lm.tokenizer, huge[:2000]).ids
+    [trace] = read_traces(store, capture, data).passages()
+    assert len(trace.notes["ends"]) == 1 and trace.tokens.ids == start[: len(trace.tokens.ids)]
+    [answer] = _read_rollouts(store, capture, data, ["trace", "aligned", "question_id"]).passages()
+    assert len(answer.tokens.ids) == answer.start + 100
+    chosen, _ = _pair(capture.lm.tokenizer, [huge, "the dog " + huge], 64)
+    assert chosen.tokens.ids == start[:64]
+    assert "past token 64" in _pair(capture.lm.tokenizer, [huge + "a", huge + "it"], 64)
+    assert max(lengths) < 20_000

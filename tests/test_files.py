@@ -13,6 +13,7 @@ from test_data import CSV, JSONL, ROWS, read
 
 from stages.data import files
 from tempbench import InputError
+from tempbench.progress import log
 
 OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
 PACK = {
@@ -37,6 +38,9 @@ PACK = {
         ),
         ("a.csv", ",body\n0,first\n1,text\n2,third\n", "no column text"),
         ("a.csv", "body\nfirst\nText\nthird\n", "no column text"),
+        ("a.csv", "body,kind\n\nfirst,text\n\nsecond,y\n", "no column text"),
+        ("a.csv", "body,kind\nfirst,x\n\nsecond,text\nthird,y\n", "no column text"),
+        ("a.csv", "text,label,guess\nfine,a,b\nok,b,a\n1,000 cats,a,\n", "line 4 has 4 cells"),
         ("a.csv", "text,label,note\nHello, world,pos,\n", "line 2 has 4 cells"),
         ("a.csv", "text,label,note\nHello, world,pos,\nBye, now,neg,\n", "line 2 has 4 cells"),
         ("a.csv", "text,label,note\n1,000 cats,pos,\nfine,neg,\n", "line 2 has 4 cells"),
@@ -129,19 +133,28 @@ def test_a_folder_of_parquet_shards_is_read_and_an_empty_one_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "text", "warnings"),
+    ("content", "texts", "warning"),
     [
-        ('label\ttext\na\t"Go home"\n', "Go home", 1),
-        ('"label"\t"text"\n"a"\t"Go home"\n', "Go home", 0),
-        ('label\ttext\na\t"""Go"" home"\n', '"Go" home', 0),
-        ('label\ttext\na\tSay "go"\n', 'Say "go"', 0),
+        ('label\ttext\na\t"Go home"\n', ["Go home"], "wholly in double quotes"),
+        ('"label"\t"text"\n"a"\t"Go home"\n', ["Go home"], None),
+        ('label\ttext\na\t"""Go"" home"\n', ['"Go" home'], None),
+        ('label\ttext\na\tSay "go"\n', ['Say "go"'], None),
+        ("text,label,note\n1,000 cats,a,\n2,000 dogs,b,\n", ["1", "2"], "label='000 cats'"),
+        (
+            "text,label\none,a,\ntwo,b\nthree,a\nfour,b,,\n",
+            ["one", "two", "three", "four"],
+            "'one'",
+        ),
+        ('text,label\n"one, two",a,\nthree,b\n', ["one, two", "three"], None),
+        ("My corpus\n\ntext\none\n", ["one"], "line 1 is taken for a title"),
+        ("Reviews, 2024\n,\nid,text\n1,one\n", ["one"], "line 3 for the header"),
     ],
 )
-def test_quotes_that_a_tsv_may_have_meant_as_text_are_pointed_out_once(
-    tmp_path, monkeypatch, content, text, warnings
+def test_a_reading_that_may_be_wrong_is_pointed_out_once(
+    tmp_path, monkeypatch, content, texts, warning
 ):
     said = []
-    monkeypatch.setattr("stages.data.delimited.log.warning", lambda *words: said.append(words))
+    monkeypatch.setattr(log, "warning", lambda text, *parts: said.append(text % parts))
     for _ in range(2):
-        assert read(tmp_path / "a.tsv", content, ["text"]) == [(text,)]
-    assert len(said) == warnings
+        assert read(tmp_path / "a.csv", content, ["text"]) == [(text,) for text in texts]
+    assert [warning in message for message in said] == ([True] if warning else [])

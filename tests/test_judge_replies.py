@@ -108,6 +108,17 @@ def test_a_run_of_unusable_replies_stops_the_job(api, tmp_path, reply):
     assert len(api.requests) < 25 + 13
 
 
+def test_a_batch_is_sent_only_once_a_reply_has_been_usable(api, tmp_path, monkeypatch):
+    monkeypatch.setattr("stages.grading.judges.FAILURES_IN_A_ROW", 3)
+    api.rule = lambda prompt: "hmm" if graded_text(prompt) in "abcd" else "2"
+    with pytest.raises(InputError, match="failed in a row"):
+        grade(tmp_path, "coherence", "abcdefghijkl", batch=True)
+    assert len(api.requests) == 3 and not api.batches
+    grades = grade(tmp_path, "coherence", "abcdefghijkl", batch=True)
+    assert [own.status == "ok" for own in grades] == [False] * 4 + [True] * 8
+    assert [len(batch) for batch in api.batches.values()] == [10] and len(api.requests) == 15
+
+
 def test_rows_that_always_fail_do_not_bar_the_others(api, tmp_path, monkeypatch):
     monkeypatch.setattr("stages.grading.judges.FAILURES_IN_A_ROW", 2)
     api.rule = lambda prompt: "3" if graded_text(prompt) in "xy" else message(None, "refusal")

@@ -91,6 +91,8 @@ def test_an_old_store_opens_whole_and_its_stopped_run_resumes(cli, tmp_path, arc
         assert rows(cli.store, view, ", ".join(f'"{c}"' for c in columns))[1] == expected, view
     expected = load_file(tmp_path / "arrays.safetensors")
     torch.testing.assert_close(arrays(cli.store), expected, atol=1e-4, rtol=1e-4)
+    unchecked = cli.sql("SELECT DISTINCT kind FROM work JOIN unchecked_work USING (key)")
+    assert {"cache", "reading", "generation"} <= {row["kind"] for row in unchecked}
     report, status = cli("report").out, cli("status").out
     assert "delta_gc" in report and "interrupted" in status and "misread" not in report
     poor = cli.sql("SELECT run FROM curves WHERE step = 4 AND nmse > 1")
@@ -125,7 +127,7 @@ def test_repeating_an_old_stores_commands_redoes_nothing(cli, tmp_path, archive,
     before = cli.sql(state)
     with loopback.serving() as judge:
         for command in COMMANDS:
-            cli(*command.split())
+            assert "does not fit" not in cli(*command.split()).err
     assert cli.sql(state) == before and not judge.requests
 
 

@@ -22,6 +22,7 @@ from stages.inputs.models import (
     model_metadata,
     named_model,
     template_identity,
+    warn_of_unchecked_work,
 )
 from stages.jobs.graph import Job
 from stages.jobs.progress import Progress
@@ -238,6 +239,7 @@ def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetada
     data = open_data(config.data)
     lm = named_model(config.model, config.adapter, config.model_dtype)
     lm.check(parse_layers(config.layer), config.context)
+    warn_of_unchecked_work(store, lm)
     layers, corpus = list(parse_layers(config.layer)), Corpus(config, data, lm)
     contents = data.fingerprint(text for _, text in islice(corpus.documents(), config.sequences))
     column = config.text_column if isinstance(data, Hub) else None

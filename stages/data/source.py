@@ -14,7 +14,7 @@ from stages.data.packed import COMPRESSIONS, ending, is_collection, members
 from stages.data.table import Record, pick
 from stages.settings import make_key
 from tempbench.errors import InputError, nearest, require
-from tempbench.progress import log
+from tempbench.progress import log, warn_once
 from tempbench.shipped import shipped
 
 PYTHON_DOCS = "python-docs"
@@ -83,7 +83,7 @@ class Folder(File):
         unit = ", with each line as a text" if kinds == [".txt"] else ""
         log.info("Reading %d file(s) of %s as one%s.", len(files) - len(others), path, unit)
         if others:
-            log.warning("Passing over %d of other kinds: %s.", len(others), ", ".join(others[:5]))
+            warn_once(f"Passing over {len(others)} of other kinds: {', '.join(others[:5])}.")
 
     def _rows(self, columns: Sequence[str]) -> Iterator[Record]:
         with members(self._path) as files:

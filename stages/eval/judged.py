@@ -119,6 +119,7 @@ def _read_rollouts(
     """Each answer's first tokens, after its question. `columns` names the text, label and group."""
     text, label, group = columns
     lm = capture.lm
+    limit = lm.max_positions and lm.max_positions + 1  # one token more shows that it does not fit
 
     def rollouts() -> Iterator[tuple[str, str, str, float | None]]:
         for record in data.records(["question", text, label, group]):
@@ -131,14 +132,15 @@ def _read_rollouts(
         for name, question, answer, aligned in rollouts():
             turn = [{"role": "user", "content": question}]
             prompt = render_chat(tokenizer, turn, for_reply=True) if chat else f"{question}\n\n"
-            ids, spans = tokenize(tokenizer, prompt + answer, templated=chat)
-            start = next((i for i in range(1, len(ids)) if spans[i][1] > len(prompt)), None)
+            ids, spans = tokenize(tokenizer, prompt + answer, chat, limit)
+            start = next((i for i in range(1, len(ids)) if spans[i][1] > len(prompt)), len(ids))
+            end = min(len(ids), start + ANSWER_TOKENS)
             if aligned is None:
                 left_out["rollouts without a score"] += 1
-            elif start is None or not answer.strip():
-                left_out["rollouts with an empty answer"] += 1
-            elif (end := min(len(ids), start + ANSWER_TOKENS)) > (lm.max_positions or end):
+            elif answer.strip() and end == limit:
                 left_out["rollouts past the model's last position"] += 1
+            elif start == end or not answer.strip():
+                left_out["rollouts with an empty answer"] += 1
             else:
                 notes = {"group": name, "aligned": aligned}
                 yield Passage(prompt + answer, Tokens(ids[:end], spans[:end]), notes, start)

@@ -11,7 +11,7 @@ from stages.eval.inputs import Provenance, Texts, TextsConfig
 from stages.inputs.evaluation_cache import Capture, EvaluationCache, Passage
 from tempbench.errors import require_positive
 from tempbench.evals.preference import SIDES, Pairs
-from tempbench.lm.tokens import Tokens, tokenize
+from tempbench.lm.tokens import tokenize
 
 VERSION = 1
 
@@ -33,14 +33,13 @@ def _pair(tokenizer: Any, texts: list[str], context: int) -> list[Passage] | str
     differences = (i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b)
     shared, passages = next(differences, min(map(len, texts))), []
     for text in texts:
-        ids, spans = tokenize(tokenizer, text)
+        ids, spans = tokens = tokenize(tokenizer, text, limit=context)
         first = next((i for i in range(1, len(ids)) if spans[i][0] >= shared), None)
-        if first is None or not text[shared:].strip():
+        if not text[shared:].strip() or (first is None and len(ids) < context):
             return "pairs with an empty response"
-        if first >= context:
+        if first is None:
             return f"pairs with a response that starts past token {context}"
-        tokens = Tokens(ids[:context], spans[:context])
-        passages.append(Passage(text[: tokens.spans[-1][1]], tokens, {"first": first}))
+        passages.append(Passage(text[: spans[-1][1]], tokens, {"first": first}))
     return passages
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from stages.grading.call_log import CallLog, Grade, Reply, latest, spent_since
 from stages.grading.failures import FAILURES_IN_A_ROW, warn_of_bad_labels, why_stopped
-from stages.grading.prices import is_price, load_prices, reply_tokens
+from stages.grading.prices import about, dollars, is_price, load_prices, reply_tokens
 from stages.grading.rubric import Call, Fields, Rubric
 from stages.settings import Settings, make, make_key
 from store import Store
@@ -81,14 +81,6 @@ class Need(NamedTuple):
     calls: int
     tokens: int
     """The most tokens that one call fills into the rubric's prompt."""
-
-
-def dollars(cost: float | None) -> str:
-    return "an unknown cost" if cost is None else f"${cost:,.{4 if 0 < cost < 0.1 else 2}f}"
-
-
-def _about(cost: float | None) -> str:
-    return dollars(cost) if cost is None else f"about {dollars(cost)}"
 
 
 class Judges:
@@ -177,7 +169,7 @@ class Judges:
         for need in needs:
             self.check(need.rubric)
         calls, cost = self.estimate(needs)
-        log.info("This can take up to %s judge calls, for %s.", f"{calls:,}", _about(cost))
+        log.info("This can take up to %s judge calls, for %s.", f"{calls:,}", about(cost))
         if self.config.max_cost is not None and self.spent + (cost or 0) > self.config.max_cost:
             log.warning("It will stop, losing nothing, at the round that would pass --max-cost.")
         self._confirm(judges := {self.name(need.rubric) for need in needs}, cost)
@@ -244,7 +236,7 @@ class Judges:
         self.check(rubric, name)
         if new:
             cost, count = self._highest_cost(call_log, new), f"{len(new):,}"
-            log.info("%s: %s calls to %s, for %s.", rubric.name, count, name, _about(cost))
+            log.info("%s: %s calls to %s, for %s.", rubric.name, count, name, about(cost))
             self._check_budget(call_log, new)
             self._confirm({name}, cost)
         call_log.add_items(calls.values(), for_study=False)
@@ -254,7 +246,7 @@ class Judges:
             if new := self._unsent(calls, known := call_log.grades(calls)):
                 self._check_budget(call_log, new)
                 if self.config.batch and not name.startswith("hf:"):
-                    self._submit(call_log, new)
+                    self._submit(call_log, self._try_out(call_log, new, known))
                 else:
                     self._send(call_log, new, known)
             self._collect(call_log, calls)
@@ -306,6 +298,20 @@ class Judges:
                     progress.update(len([future.result() for future in done]))
             finally:
                 keep(list(out))
+
+    def _try_out(self, call_log: CallLog, calls: list[Call], known: dict[str, Grade]) -> list[Call]:
+        """Make single calls until one works, since a batch is paid for whole. Return the rest."""
+        untried = [call for call in calls if call.prompt_hash not in known]
+        if len(untried) <= 2 * FAILURES_IN_A_ROW:  # the batch costs no more than the trial may
+            return calls
+        for number, call in enumerate(untried[:FAILURES_IN_A_ROW], 1):
+            reply = self._judge(call_log.judge).ask(call_log.rubric, call)
+            [reply] = self._record(call_log, [(call, reply)])
+            if reply.status == "ok":
+                rest = [call for call in calls if call not in untried[:number]]
+                self._check_budget(call_log, rest)
+                return rest
+        raise InputError(why_stopped(call_log.judge, reply))
 
     def _submit(self, call_log: CallLog, calls: list[Call]) -> None:
         longest = max((len(call.prompt) for call in calls), default=1)

@@ -16,6 +16,14 @@ MOST_REPLY_TOKENS = 21_000
 _THINKS_ONLY_IF_ASKED = re.compile(r"claude-(3|(haiku|sonnet|opus)-4)\b")
 
 
+def dollars(cost: float | None) -> str:
+    return "an unknown cost" if cost is None else f"${cost:,.{4 if 0 < cost < 0.1 else 2}f}"
+
+
+def about(cost: float | None) -> str:
+    return dollars(cost) if cost is None else f"about {dollars(cost)}"
+
+
 def is_price(price: object) -> bool:
     """Say whether this is a pair of dollars, for a million input and output tokens."""
     if not isinstance(price, list | tuple) or len(price) != 2:

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stages.inputs.models import model_identity, model_metadata
+from stages.inputs.models import model_identity, model_metadata, warn_of_unchecked_work
 from stages.jobs.graph import Job, finished, perform
 from stages.jobs.progress import Progress
 from stages.jobs.resources import check_disk, disk_use
@@ -79,6 +79,7 @@ class EvaluationCache:
         self._store, self._make_passages = store, passages
         self._left_out: Counter[str] = Counter()
         lm, layers = capture.lm, list(capture.layers)
+        warn_of_unchecked_work(store, lm)
         self.key = make_key("reading", VERSION, capture.identity(), layers, contents)
         self._request = Request(
             self.key,

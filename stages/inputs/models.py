@@ -6,14 +6,20 @@ from typing import Literal
 import transformers
 
 from stages.jobs.dry_run import Preview
+from store import Store
 from store.metadata import ModelMetadata, Weights
 from tempbench.errors import InputError, require
+from tempbench.lm.adapters import fits
 from tempbench.lm.checks import WRONG_CACHE
 from tempbench.lm.generation import chat_ids
 from tempbench.lm.model import LanguageModel
 from tempbench.lm.source import Source, locate
+from tempbench.progress import warn_once
 
 Dtype = Literal["float16", "bfloat16", "float32"]
+
+_UNCHECKED = """key IN (FROM unchecked_work) AND (facts ->> '$.source.revision') = ?
+AND (facts ->> '$.adapter.revision') IS NOT DISTINCT FROM ?"""
 
 transformers.logging.disable_progress_bar()
 
@@ -93,6 +99,31 @@ def template_identity(lm: LanguageModel) -> list[str]:
 def decoding_identity(lm: LanguageModel) -> list[str]:
     """What a key adds for a model whose KV cache is wrong, as stored work may be."""
     return ["no KV cache"] if lm.model_type in WRONG_CACHE else []
+
+
+@lru_cache(maxsize=1)
+def _doubt(lm: LanguageModel) -> str | None:
+    if lm.adapter and not fits(lm.config, lm.source, lm.adapter):
+        return (
+            "The adapter does not fit the model, so all or part of it was left out. That work, "
+            "and all that was made from it, is wrong. Correct the adapter, and repeat the work."
+        )
+    if lm.caps_attention:
+        return (
+            "If transformers chose SDPA for it, as 5.17 does and the pinned 5.27.1 does not, its "
+            "attention was not soft-capped. In that case, repeat the work in a new store."
+        )
+    return None
+
+
+def warn_of_unchecked_work(store: Store, lm: LanguageModel) -> None:
+    """Warn if the store holds work of this model that may be wrong, though its key is right."""
+    if not (lm.adapter or lm.caps_attention):
+        return
+    works = store.all(_UNCHECKED, lm.source.revision, lm.adapter and lm.adapter.revision)
+    if works and (doubt := _doubt(lm)):
+        names = ", ".join(sorted(work.name for work in works)[:5])
+        warn_once(f"Warning: TempBench 0.1.0 made {names} with {lm.name}. {doubt}")
 
 
 def preview_model(preview: Preview, model: str | None, adapter: str | None) -> None:

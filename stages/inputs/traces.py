@@ -63,6 +63,7 @@ def read_traces(
     """
     text, label, group = columns
     lm = capture.lm
+    limit = lm.max_positions and lm.max_positions + offset  # no later sentence has a window
 
     def traces() -> Iterator[tuple[str, str, Sentences]]:
         for record in data.records([text, "sentences", group]):
@@ -72,7 +73,7 @@ def read_traces(
 
     def passages(left_out: Counter[str]) -> Iterator[Passage]:
         for question, trace, sentences in traces():
-            ids, spans = tokenize(lm.tokenizer, trace)
+            ids, spans = tokenize(lm.tokenizer, trace, limit=limit)
             token_ends = [end for _, end in spans]
             notes: dict[str, Any] = {"group": question, "ends": [], "labels": []}
             for start, value in sentences:

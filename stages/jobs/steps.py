@@ -14,7 +14,7 @@ from stages.jobs.workers import helpers, spare_cores
 from store import Store, StoreError, Work
 from store.metadata import CacheMetadata, RunMetadata
 from tempbench.errors import InputError
-from tempbench.progress import log
+from tempbench.progress import log, warn_once
 
 
 @dataclass
@@ -147,6 +147,7 @@ def _finished(store: Store, works: list[Work[Any]] | None) -> list[Work[Any]] | 
 
 def run_steps(context: Context, steps: Sequence[Step]) -> Results:
     """Do the steps, or in a dry run list them. It stops at a step that waits for a judge."""
+    warn_once.cache_clear()
     for group in _groups(steps):
         try:
             if group[0].has_jobs:

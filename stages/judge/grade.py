@@ -10,7 +10,8 @@ from typing import Any
 
 from stages.data import Record, open_data
 from stages.grading.call_log import Grade, stored_items
-from stages.grading.judges import Judges, dollars
+from stages.grading.judges import Judges
+from stages.grading.prices import dollars
 from stages.grading.rubric import Answers, Fields, Rubric
 from stages.table import Table
 from tempbench.errors import InputError, require

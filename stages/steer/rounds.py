@@ -12,6 +12,7 @@ from stages.inputs.models import (
     model_identity,
     model_metadata,
     template_identity,
+    warn_of_unchecked_work,
 )
 from stages.inputs.runs import Run
 from stages.jobs.graph import Job, perform
@@ -72,7 +73,9 @@ class Rounds:
 
     @cached_property
     def lm(self) -> LanguageModel:
-        return self.config.language_model(self.usual)
+        lm = self.config.language_model(self.usual)
+        warn_of_unchecked_work(self.store, lm)
+        return lm
 
     def _method(self) -> list[object]:
         decoding = decoding_identity(self.lm)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tempbench.errors import InputError, require
-from tempbench.files import intact, read_json, read_tensors, write_json, write_tensors
+from tempbench.files import intact, read_json, read_tensors, write_checkpoint, write_json
 
 FORMAT = 1
 MANIFEST = "cache.json"
@@ -176,7 +176,7 @@ def write_shard(
     """Store activations (tokens, d) for each layer, refusing any that `dtype` cannot hold."""
     for layer, activations in layers.items():
         stored = storable(activations, layer, dtype)
-        write_tensors(shard_path(folder, layer, shard), shard_file(index, stored), shared=True)
+        write_checkpoint(shard_path(folder, layer, shard), shard_file(index, stored), shared=True)
 
 
 def _is_outlier(norms: Tensor, median: float) -> Tensor:

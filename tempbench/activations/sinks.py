@@ -3,7 +3,7 @@
 import torch
 
 from tempbench.activations.cache import Cache
-from tempbench.progress import log
+from tempbench.progress import warn_once
 
 LEADING = 16
 """The positions that count as a sequence's start."""
@@ -31,9 +31,7 @@ def leading_outliers(cache: Cache) -> int:
 def report_leading_outliers(cache: Cache, skipped: int = 0) -> None:
     """Warn if outliers crowd in leading positions beyond the `skipped` ones."""
     if (count := leading_outliers(cache)) > skipped:
-        log.warning(
-            "Outliers crowd in the first %d positions, and can dominate a dictionary's loss. To "
-            "leave those positions out, train with --set skip_positions=%d.",
-            count,
-            count,
+        warn_once(
+            f"Outliers crowd in the first {count} positions, and can dominate a dictionary's "
+            f"loss. To leave those positions out, train with --set skip_positions={count}."
         )

@@ -23,8 +23,9 @@ from tempbench.activations.cache import (
     write_manifest,
     write_shard,
 )
-from tempbench.files import DRAFTS, intact
+from tempbench.files import DRAFTS, intact, is_sound_checkpoint
 from tempbench.lm.tokens import Tokens
+from tempbench.progress import log
 
 if TYPE_CHECKING:
     from tempbench.lm.model import LanguageModel
@@ -129,6 +130,10 @@ class CacheWriter:
         self, folder: Path, about: Mapping[str, Any], advance: Callable[[int], object]
     ) -> Manifest:
         """Fill the folder and mark it as complete, which only one process may do."""
+        for earlier in list(folder.glob("layer-*/shard-*.safetensors")):
+            if not is_sound_checkpoint(earlier):
+                log.warning("%s is damaged, so it is made again.", earlier)
+                earlier.unlink()
         count = self.fill(folder, advance)
         for drafts in folder.glob(f"*/{DRAFTS}*"):
             shutil.rmtree(drafts)

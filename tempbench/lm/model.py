@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tempbench.devices import default_device, make_room
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
+from tempbench.lm.adapters import adapted
 from tempbench.lm.checks import cache_works, check_model, find_blocks, hidden_of, refusal
 from tempbench.lm.directions import check_feature, feature_slabs
 from tempbench.lm.positions import tracking_positions
@@ -65,7 +66,7 @@ class LanguageModel:
         self.device = default_device()
         self.dtype = dtype
         self._unloadable = unloadable
-        config = self._load(transformers.AutoConfig)
+        self.config = config = self._load(transformers.AutoConfig)
         require(
             type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
             f"{source.name} is a {config.model_type} model, not a causal language model.",
@@ -80,7 +81,7 @@ class LanguageModel:
         self.d: int = text.hidden_size
         self.n_layers: int = text.num_hidden_layers
         self.max_positions: int | None = getattr(text, "max_position_embeddings", None)
-        self._caps_attention = bool(getattr(text, "attn_logit_softcapping", None))
+        self.caps_attention = bool(getattr(text, "attn_logit_softcapping", None))
         self.cache_trials: dict[str, bool] = {}
         """For each use of the KV cache that was tried, whether it gave a plain pass's logits."""
 
@@ -121,12 +122,12 @@ class LanguageModel:
             transformers.AutoModelForCausalLM,
             dtype=dtype,
             # SDPA cannot cap attention logits, and some versions of transformers use it anyway.
-            attn_implementation="eager" if self._caps_attention else None,
+            attn_implementation="eager" if self.caps_attention else None,
             output_loading_info=True,
         )
         missing = sorted(report["missing_keys"])
         require(not missing, f"{self.source.name} lacks weights such as {missing[:3]}.")
-        model = self._adapted(model, self.adapter) if self.adapter else model
+        model = adapted(model, self.source, self.adapter) if self.adapter else model
         model = model.to(self.device).eval().requires_grad_(False)
         self._layer_fault = check_model(model, self.source.name, self.n_layers, self.d)
         return model
@@ -134,26 +135,6 @@ class LanguageModel:
     def _unload(self) -> None:
         for name in ("model", "blocks"):
             vars(self).pop(name, None)
-
-    def _adapted(self, model: Any, adapter: Source) -> Any:
-        from peft import PeftModel
-
-        try:
-            tuned = PeftModel.from_pretrained(
-                model, adapter.name, revision=adapter.hub_revision, strict_adapter_check="error"
-            )
-            require(
-                not tuned.active_peft_config.is_prompt_learning,
-                f"{adapter.name} adds virtual tokens. Give an adapter that changes weights.",
-            )
-            # Merging into half-precision weights would round a small update away.
-            exact = model.dtype == torch.float32
-            return tuned.merge_and_unload() if exact else tuned.get_base_model()
-        except (RuntimeError, ValueError) as error:
-            cause = " ".join(str(error).split())[:300]
-            raise InputError(
-                f"The adapter {adapter.name} does not fit {self.source.name}: {cause}"
-            ) from error
 
     @cached_property
     def blocks(self) -> nn.ModuleList:
