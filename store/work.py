@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from store import checksums, database
 from store.database import Transaction
@@ -118,7 +118,7 @@ class Store:
         """The lock of whoever makes a piece of work, or one of its batches or shards."""
         return FileLock(self.root / "locks" / (key if part is None else f"{key}-{part}"))
 
-    def _try(self, lock: FileLock) -> AcquireReturnProxy:
+    def _try(self, lock: FileLock) -> AbstractContextManager[object]:
         """Take a lock at once, or raise Timeout."""
         with database.explaining_rights(self.root):
             return lock.acquire(blocking=False)

@@ -1,6 +1,7 @@
 """The application: its commands, and how it ends when something is wrong."""
 
 import errno
+import io
 import logging
 import sys
 import tempfile
@@ -74,6 +75,8 @@ def tempbench(
 def main(arguments: list[str] | None = None) -> None:
     from tempbench_cli.render import Notes, say
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives a pipe or file a narrow code page
+        sys.stdout.reconfigure(encoding="utf-8")
     log = logging.getLogger("tempbench")
     log.handlers, log.propagate = [Notes()], False
     log.setLevel(logging.INFO)

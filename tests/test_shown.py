@@ -1,5 +1,7 @@
 """What the commands say of a run that has failed to learn, and how they print a long table."""
 
+import io
+
 import pytest
 import torch
 from matplotlib.figure import Figure
@@ -50,3 +52,10 @@ def test_a_long_table_stays_aligned_and_its_text_harmless(empty):
     texts = "['猫猫', '[b]', chr(27) || chr(10), NULL][range % 4 + 1]"
     out = empty("report", "--sql", f"SELECT {texts} AS t, 1 AS n FROM range(2000)").out
     assert out.splitlines()[2:6] == ["猫猫    1", "[b]     1", r"\x1b\n  1", "        1"]
+
+
+def test_results_are_utf8_whatever_the_systems_code_page(empty, monkeypatch):
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    empty("report", "--sql", "SELECT '猫' AS t", "--format", "csv")
+    out.flush()
+    assert out.buffer.getvalue().decode().split() == ["t", "猫"]
