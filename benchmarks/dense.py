@@ -40,7 +40,8 @@ class Dense:
         }
         frozen = ("threshold", "scale", *["b_dec"] * (not getattr(config, "decoder_bias", True)))
         self.trained = {n: t.requires_grad_() for n, t in self.w.items() if not n.endswith(frozen)}
-        self.atoms = [] if self.family == "tfa" else [t for n, t in self.w.items() if "W_dec" in n]
+        unit = ("W_dec", "dec_directions", "dec_filters") if self.family != "tfa" else ()
+        self.atoms = [t for name, t in self.w.items() if name.endswith(unit)]
         self.adam = torch.optim.Adam(self.trained.values())
         self.dtype = dtype
 
@@ -49,7 +50,7 @@ class Dense:
         x = x - self.w[at + "b_dec"] if self.c.subtract_bias else x
         x = x if isinstance(seen, int) else x * seen[..., None]
         pre = torch.addmm(self.w[at + "b_enc"], x.flatten(1), self.w[at + "W_enc"].T)
-        return pre, top(pre, k, self.c.selection == "batch-topk")
+        return pre, top(pre, k, getattr(self.c, "selection", None) == "batch-topk")
 
     def decode(self, z: Tensor, at: str = "", latents: slice = slice(None)) -> Tensor:
         return (z[:, latents] @ self.w[at + "W_dec"][latents]).view(len(z), -1, self.c.d_in)
@@ -65,6 +66,7 @@ class Dense:
             return 0.0
         half = self.c.d_in // 2
         aux_k = self.c.aux_k or (half if self.family == "tsae" else min(512, half))
+        pre = pre - pre.mean(0).detach() if self.c.aux_centred else pre
         estimate = self.decode(top(pre.relu() * dead, min(aux_k, int(dead.sum()))), at)
         r = residual.detach()
         error = squared_error(r - (estimate if seen is None else estimate[seen]))
@@ -73,8 +75,30 @@ class Dense:
 
     def crosscoder(self, x: Tensor, tokens: int, at: str = "") -> Tensor:
         pre, z = self.encode(x, self.c.k_win or self.c.k_pos * x.shape[1], at)
-        residual = x - self.decode(z, at) - self.w[at + "b_dec"]
-        return squared_error(residual) + self.aux(pre, z, residual, tokens, at)
+        ends = [int(share * self.c.d_sae) for share in self.c.groups]
+        residuals = [x - self.decode(z, at, slice(end)) - self.w[at + "b_dec"] for end in ends]
+        error = torch.stack([squared_error(residual) for residual in residuals]).mean()
+        return error + self.aux(pre, z, residuals[-1], tokens, at)
+
+    def whole_atoms(self, side: str) -> Tensor:
+        """TXC-conv's atoms (latents, slots · d), multiplied out."""
+        names = ("filters", "directions")
+        factors = (self.w[f"{side}_{name}"].view(self.c.d_sae, self.c.rank, -1) for name in names)
+        return torch.einsum("hrt,hrd->htd", *factors).flatten(1)
+
+    def txc_conv(self, x: Tensor, generator: Generator) -> Tensor:
+        """A dense crosscoder with the multiplied-out atoms, on every window of the stretches."""
+        c, tokens = self.c, x.shape[0] * x.shape[1]
+        self.w["W_enc"], self.w["W_dec"] = (
+            self.whole_atoms("enc"),
+            normalize(self.whole_atoms("dec")),
+        )
+        starts = range(x.shape[1] - c.window + 1)
+        windows = torch.stack([stretch[w : w + c.window] for stretch in x for w in starts])
+        seen = slice(None), torch.randperm(c.window, generator=generator)[:4]
+        pre, z = self.encode(windows, c.k_win or c.k_pos * min(c.window, 4))
+        residual = (windows - self.decode(z) - self.w["b_dec"])[seen]
+        return squared_error(residual) + self.aux(pre, z, residual, tokens, seen=seen)
 
     def tsae(self, x: Tensor) -> Tensor:
         c, h = self.c, max(1, round(self.c.high_fraction * self.c.d_sae))
@@ -99,7 +123,7 @@ class Dense:
             residual, first = (window - self.w["b_dec"])[seen], 0
             for last in (int(share * c.d_sae) for share in c.groups):
                 residual, first = residual - self.decode(z, latents=slice(first, last))[seen], last
-                total = total + squared_error(residual) / len(c.groups)
+                total = total + c.reconstruction_weight * squared_error(residual) / len(c.groups)
             high = normalize(z[:, :h], eps=1e-8)
             if shift == 0:
                 anchor = high
@@ -143,6 +167,8 @@ class Dense:
             ).mean()
         if self.family == "tsae":
             return self.tsae(x)
+        if self.family == "txc-conv":
+            return self.txc_conv(x, generator)
         if self.family == "txc-pro":
             return self.txc_pro(x, generator)
         if self.family == "stacked":
@@ -154,7 +180,7 @@ class Dense:
     def update(self, lr: float) -> None:
         """Project, clip, step and renormalise, after a backward pass."""
         for atoms in self.atoms:
-            if atoms.grad is not None and not self.c.plain:
+            if atoms.grad is not None and not getattr(self.c, "plain", False):
                 atoms.grad -= (atoms.grad * atoms).sum(1, keepdim=True) * atoms
         torch.nn.utils.clip_grad_norm_(self.trained.values(), 1.0)
         self.adam.param_groups[0]["lr"] = lr

@@ -1,8 +1,9 @@
-# The architectures of "Crosscoding Through Time", appendix A.
+# The architectures of "Crosscoding Through Time", appendix A, and then two of our own choosing.
 #   label, colour, marker   its look in every figure; colour-blind readers can tell them apart
 #   family    the class in tempbench.dictionaries; its config has the other defaults
 #   fixed     what makes it this architecture; it cannot be set
 #   defaults  what it uses unless told otherwise; `toy` replaces these on synthetic data
+#   preset    its entry of presets.yaml, if not `paper`
 # Unless listed here, k_pos is 20 and d_sae is 8 times the model's width (40 on synthetic data).
 
 topk:
@@ -10,7 +11,7 @@ topk:
   colour: "#0072B2"
   marker: "o"
   family: crosscoder
-  fixed: {window: 1, n_layers: 1, plain: false}
+  fixed: {window: 1, n_layers: 1, plain: false, groups: [1.0]}
   defaults: {subtract_bias: true}
 
 stacked:
@@ -18,7 +19,7 @@ stacked:
   colour: "#56B4E9"
   marker: "s"
   family: stacked
-  fixed: {n_layers: 1, plain: false}
+  fixed: {n_layers: 1, plain: false, groups: [1.0]}
   defaults: {window: 5}
 
 tsae:
@@ -26,7 +27,7 @@ tsae:
   colour: "#009E73"
   marker: "^"
   family: tsae
-  fixed: {window: 1, n_layers: 1, plain: false}
+  fixed: {window: 1, n_layers: 1, plain: false, groups: [1.0]}
 
 tfa:
   label: TFA
@@ -49,7 +50,7 @@ mlc:
   colour: "#882255"
   marker: "P"
   family: crosscoder
-  fixed: {window: 1, plain: false}
+  fixed: {window: 1, plain: false, groups: [1.0]}
   defaults: {n_layers: 5}
 
 txc-base:
@@ -57,7 +58,7 @@ txc-base:
   colour: "#D55E00"
   marker: "D"
   family: crosscoder
-  fixed: {n_layers: 1, plain: false}
+  fixed: {n_layers: 1, plain: false, groups: [1.0]}
   defaults: {window: 5}
 
 txc-pro:
@@ -74,6 +75,25 @@ sae-arditi:
   colour: "#332288"
   marker: "h"
   family: crosscoder
-  fixed: {window: 1, n_layers: 1, plain: true, aux_weight: 0.0, aux_k: null}
+  fixed: {window: 1, n_layers: 1, plain: true, aux_weight: 0.0, aux_k: null, aux_centred: false, groups: [1.0]}
   defaults: {subtract_bias: true, d_sae: 32768, k_pos: 128}
   toy: {d_sae: 40, k_pos: 20}
+
+matryoshka:  # Bussmann et al. 2025
+  label: Matryoshka SAE
+  colour: "#44AA99"
+  marker: "p"
+  family: crosscoder
+  preset: tuned
+  fixed: {window: 1, n_layers: 1, plain: false}
+  defaults: {subtract_bias: true, selection: batch-topk, groups: [0.03125, 0.09375, 0.21875, 0.46875, 1.0]}
+  toy: {groups: [0.25, 0.5, 1.0]}
+
+txc-conv:
+  label: TXC-conv
+  colour: "#AA4499"
+  marker: "*"
+  family: txc-conv
+  preset: tuned
+  fixed: {n_layers: 1}
+  defaults: {window: 5}

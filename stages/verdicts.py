@@ -53,6 +53,8 @@ SHARED = (
     "lr",
     "warmup_steps",
     "lr_decay",
+    "preset",
+    "clip_norm",
     "skip_outliers",
     "skip_positions",
 )

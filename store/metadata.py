@@ -105,6 +105,9 @@ class RunMetadata(Metadata):
     nmse: float | None = None
     l0: float | None = None
     dead: int | None = None
+    """Latents past `dead_threshold`, which a short run never reaches."""
+    dead_fraction: float | None = None
+    """The share of latents that fire on no held-out window."""
     parameters: int | None = None
     tokens_seen: int | None = None
     precision: str | None = None

@@ -45,6 +45,8 @@ def weights_after(trainer, steps):
 @pytest.mark.parametrize("arch", [*shipped("locked_archs"), "fp16"])
 def test_a_restored_trainer_continues_bit_for_bit(cache, tmp_path, arch):
     settings = {} if "tfa" in arch else {"dead_threshold": 40, "resample_every": 7}
+    if arch == "txc-conv":
+        settings = {"dead_threshold": 40, "aux_centred": True}
     settings |= {"steps": 10, "lr_decay": 0.7}
     settings |= {"mlc": {"n_layers": 1}, "fp16": {"precision": "fp16"}}.get(arch, {})
     whole, first, second = (
@@ -68,12 +70,17 @@ def test_a_restored_trainer_continues_bit_for_bit(cache, tmp_path, arch):
         *[("tsae", s) for s in ("high_fraction=0.5", "contrastive_weight=0", "selection=topk")],
         *[("txc-pro", s) for s in ("t_sample=3", "groups=0.2,1", "shifts=1", "high_fraction=1")],
         ("tfa", "positions=true"),
+        *[("topk", s) for s in ("tied_init=false", "clip_norm=1.1", "preset=tuned")],
+        *[("txc-conv", s) for s in ("rank=1", "stretch=3", "subtract_bias=false")],
+        ("txc-base", "aux_centred=true"),
+        ("txc-pro", "reconstruction_weight=2"),
+        ("matryoshka", "groups=0.5,1"),
     ],
 )
 def test_every_setting_changes_the_weights(cache, arch, setting):
     base = {} if arch == "tfa" else {"dead_threshold": 40, "d_sae": 256}
     changed = base | dict([setting.split("=")])
-    a, b = (weights_after(trainer_for(cache, arch, **s), 6)["W_dec"] for s in (base, changed))
+    a, b = (weights_after(trainer_for(cache, arch, **s), 6)["b_enc"] for s in (base, changed))
     assert not torch.equal(a, b)
 
 

@@ -27,7 +27,7 @@ def _details(work: Work[Any]) -> str:
         nmse = "no value" if about.nmse is None else f"{about.nmse:.3f}"
         if about.worse_than_mean:
             nmse = f"{about.nmse:.4g} (worse than predicting the mean)"
-        dead = "" if about.dead is None else f", {about.dead:,} dead"
+        dead = "" if about.dead_fraction is None else f", {about.dead_fraction:.1%} dead"
         smoke = ", smoke run" if about.smoke else ""
         return f"held-out NMSE {nmse}, L0 {about.l0:.1f}{dead}{smoke}"
     return ""

@@ -13,7 +13,7 @@ FROM curves c
 JOIN runs r USING (run)
 ORDER BY cache, r.variant, r.seed, run, step
 """
-PANELS = {"nmse": "held-out NMSE", "l0": "L0 per position", "dead": "dead latents"}
+PANELS = {"nmse": "held-out NMSE", "l0": "L0 per position", "dead": "latents past dead_threshold"}
 MOST_VARIANTS = 12
 """With more, the legend names only the architectures."""
 

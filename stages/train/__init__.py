@@ -31,7 +31,15 @@ from tempbench.dictionaries.checks import code_digest, fingerprint
 from tempbench.dictionaries.folder import CUSTOM, config_as_json
 from tempbench.errors import InputError, require
 from tempbench.shipped import shipped
-from tempbench.training.architectures import BUDGETS, Architecture, Own, Shape, architecture, fresh
+from tempbench.training.architectures import (
+    BUDGETS,
+    PAPER,
+    Architecture,
+    Own,
+    Shape,
+    architecture,
+    fresh,
+)
 from tempbench.training.run import Setup
 from tempbench.training.trainer import SMOKE_STEPS, TrainConfig
 
@@ -52,8 +60,14 @@ def _architectures(asked: Any, name: str | None) -> list[Architecture]:
 
 def _options(arch: Architecture, setup: Setup, shape: Shape) -> dict[str, str]:
     """What tables show of a run: its main settings, then any that are not the usual ones."""
-    config, usual, settable = setup.config, arch.usual(shape), arch.settable()
+    config, settable = setup.config, arch.settable()
     actual = asdict(config) | asdict(setup.training)
+    # Equal settings are one run, whether a preset gave them or the user did.
+    tuned = arch.of_preset("tuned", shape)
+    preset = "tuned" if all(actual[name] == value for name, value in tuned.items()) else PAPER
+    usual = arch.usual(shape, preset)
+    if "preset" not in actual and (preset, arch.preset) != (PAPER, PAPER):
+        actual["preset"], usual["preset"] = preset, None
     names = ["window"] if config.window > 1 or "window" in settable else []
     names += [*config.budget_setting, "d_sae", "steps"]
     differing = changed(config) | changed(setup.training)

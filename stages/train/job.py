@@ -59,10 +59,15 @@ class PlannedRun:
         return self.setup.config.sample_length or self.run.shape.positions
 
     @property
+    def samples(self) -> int:
+        """The samples in a step."""
+        return self.setup.config.samples_in(self.setup.training.batch_size)
+
+    @property
     def appetite(self) -> int:
         """The tokens of a stream that the whole run uses up."""
         training, whole = self.setup.training, self.setup.config.sample_length is None
-        return training.steps * training.batch_size * (self.positions if whole else 1)
+        return training.steps * self.samples * (self.positions if whole else 1)
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -74,7 +79,7 @@ class PlannedRun:
     def memory(self) -> int:
         config = self.setup.config
         # Weights, gradients and two moments, and a few arrays of the batch's size.
-        rows = self.setup.training.batch_size * (self.positions - config.window + 1)
+        rows = self.samples * (self.positions - config.window + 1)
         dense = 4 * rows * (2 * config.d_sae + 4 * config.slots * config.d_in)
         if default_device().type == "cuda":
             dense += 3 * self.weight_bytes // 4  # half-precision copies, and one product
@@ -140,7 +145,7 @@ class Sweep:
         """Give the job that trains this run."""
         config, training = planned.setup.config, planned.setup.training
         matrix = config.d_sae * (config.d_in if config.sample_length else config.d_sae)
-        vectors = training.steps * training.batch_size * planned.positions * config.n_layers
+        vectors = training.steps * planned.samples * planned.positions * config.n_layers
         job = Job(
             planned.request,
             planned.train,

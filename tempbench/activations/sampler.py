@@ -31,6 +31,14 @@ class Batch(NamedTuple):
         count, length, _ = self.x.shape
         return count * length if self.lengths is None else int(self.lengths.sum())
 
+    def clipped(self, factor: float, d: int) -> "Batch":
+        """Limit each activation (d,) to `factor` times the median of its layer's non-zero norms."""
+        x = self.x.unflatten(2, (-1, d))
+        norms = x.norm(dim=3, keepdim=True)
+        median = norms.where(norms > 0, torch.nan).flatten(0, 1).nanmedian(0).values
+        shrink = (factor * median / norms).nan_to_num(1).clamp(max=1)
+        return self._replace(x=(x * shrink).flatten(2))
+
 
 class Picks(NamedTuple):
     """Where the samples of a batch lie in the cache."""

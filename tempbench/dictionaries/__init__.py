@@ -11,6 +11,7 @@ from tempbench.dictionaries.portable import Portable, PortableConfig
 from tempbench.dictionaries.stacked import Stacked, StackedConfig
 from tempbench.dictionaries.tfa import TFA, TFAConfig
 from tempbench.dictionaries.tsae import TSAE, TSAEConfig
+from tempbench.dictionaries.txc_conv import TXCConv, TXCConvConfig
 from tempbench.dictionaries.txc_pro import TXCPro, TXCProConfig
 from tempbench.errors import require
 
@@ -28,6 +29,7 @@ FAMILIES = {
     "tsae": Family(TSAEConfig, TSAE),
     "tfa": Family(TFAConfig, TFA),
     "txc-pro": Family(TXCProConfig, TXCPro),
+    "txc-conv": Family(TXCConvConfig, TXCConv),
     "portable": Family(PortableConfig, Portable),
 }
 

@@ -1,11 +1,38 @@
 """The parts of the anti-dead stack (appendix A) that are not in the optimiser."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
-from tempbench.sparse import Codes, ops, selection
+from tempbench.dictionaries.base import DictionaryConfig
+from tempbench.errors import require_positive
+from tempbench.sparse import Codes, selection
 
 LOOK_AHEAD = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuxKConfig(DictionaryConfig):
+    """The settings of AuxK, the loss by which dead latents reconstruct what the others miss."""
+
+    aux_weight: float = 1 / 32
+    """Weight of AuxK; 0 turns it off."""
+    aux_k: int | None = None
+    """Dead latents that AuxK uses in a row; by default min(512, d_in/2)."""
+    aux_centred: bool = False
+    """Subtract each dead latent's batch mean first, so that one far below the ReLU still learns."""
+    dead_threshold: int = 10_000_000
+    """Tokens without firing after which a latent is dead."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "aux_k", "dead_threshold")
+        require_positive(self, "aux_weight", or_zero=True)
+
+    @property
+    def aux_budget(self) -> int:
+        return self.aux_k or max(1, min(512, self.d_in // 2))
 
 
 class DeadLatents(nn.Module):
@@ -41,24 +68,25 @@ class DeadLatents(nn.Module):
         """(latents,): whether each latent is dead."""
         return self.since_fired >= self.threshold
 
+    def aux_codes(self, config: AuxKConfig, pre: Tensor, latents: Tensor) -> Tensor:
+        """Keep each row's aux_k largest pre-activations (rows, few) of the dead among `latents`.
 
-def aux_reconstruction(pre: Tensor, latents: Tensor, W_dec: Tensor, aux_k: int) -> Tensor:
-    """Decode each row's aux_k largest pre-activations (rows, latents), with no bias.
+        Most of these few latents are active in every row, so the result is dense.
+        """
+        if config.aux_centred:
+            pre = pre - pre.detach().mean(0)
+        pre = pre * self.mask()[latents]
+        kept = pre.detach()
+        if len(latents) > config.aux_budget:
+            kept = selection.top_k(kept, config.aux_budget).to_dense()
+        return pre * (kept > 0)
 
-    Most of these few latents are active in every row, so dense products beat sparse ones.
-    """
-    kept = pre.detach()
-    if len(latents) > aux_k:
-        kept = selection.top_k(kept, aux_k).to_dense()
-    return ops.decode_few(pre * (kept > 0), W_dec, latents)
-
-
-def aux_loss(residual: Tensor, estimate: Tensor) -> Tensor:
-    """SE(r − r̂) / SE(r − r̄) for residuals and their estimates, both (rows, slots, d)."""
-    count = residual.shape[0] * residual.shape[1]
-    spread = (residual - residual.mean((0, 1))).square().sum() / count
-    error = nn.functional.mse_loss(estimate, residual, reduction="sum") / count
-    return error / spread.clamp(min=1e-8)
+    def aux_term(self, config: AuxKConfig, residual: Tensor, estimate: Tensor) -> Tensor:
+        """aux_weight · SE(r − r̂) / SE(r − r̄), for residuals and estimates (rows, slots, d)."""
+        residual, count = residual.detach(), residual.shape[0] * residual.shape[1]
+        spread = (residual - residual.mean((0, 1))).square().sum() / count
+        error = nn.functional.mse_loss(estimate, residual, reduction="sum") / count
+        return config.aux_weight * (error / spread.clamp(min=1e-8)) * self.mask().any()
 
 
 def geometric_median(points: Tensor) -> Tensor:

@@ -106,6 +106,15 @@ class DictionaryConfig:
         """Positions in one training sample; None for a whole sequence."""
         return self.window
 
+    @property
+    def sample_windows(self) -> int:
+        """How much of `batch_size` one training sample takes up."""
+        return 1
+
+    def samples_in(self, batch_size: int) -> int:
+        """The training samples in a batch of this size."""
+        return -(-batch_size // self.sample_windows)
+
 
 class Loss(NamedTuple):
     total: Tensor

@@ -1,27 +1,30 @@
-"""TopK SAE, TXC-base and MLC: one crosscoder over one slot, T positions or L layers."""
+"""TopK and Matryoshka SAEs, TXC-base and MLC: a crosscoder of one or several slots."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import mse_loss, normalize
 
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries import anti_dead
-from tempbench.dictionaries.base import DictionaryConfig, Loss
+from tempbench.dictionaries.anti_dead import AuxKConfig
+from tempbench.dictionaries.base import Loss
 from tempbench.dictionaries.linear import LinearDictionary
-from tempbench.errors import require_positive
+from tempbench.errors import require, require_positive
 from tempbench.sparse import Codes, ops, selection
+from tempbench.sparse.kernels import Block
 
 THRESHOLD_START, THRESHOLD_DECAY = 1000, 0.999
 RESAMPLE_WINDOWS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrosscoderConfig(DictionaryConfig):
+class CrosscoderConfig(AuxKConfig):
     selection: Literal["topk", "batch-topk"] = "topk"
     """Keep the budget in every window, or on average over the batch."""
     subtract_bias: bool = False
@@ -30,23 +33,20 @@ class CrosscoderConfig(DictionaryConfig):
     """Train b_dec; otherwise it stays zero."""
     plain: bool = False
     """Start from a small encoder and zero biases, and leave gradients unprojected."""
-    aux_weight: float = 1 / 32
-    """Weight of AuxK; 0 turns it off."""
-    aux_k: int | None = None
-    """Dead latents that AuxK uses in a row; by default min(512, d_in/2)."""
-    dead_threshold: int = 10_000_000
-    """Tokens without firing after which a latent is dead."""
+    tied_init: bool = True
+    """Start the encoder as a copy of the decoder; otherwise uniform on ±√(6 / its width)."""
+    groups: tuple[float, ...] = (1.0,)
+    """Where each nested Matryoshka group ends, as a share of the latents."""
     resample_every: int = 0
     """Steps between Bricken resamplings; 0 turns them off."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "aux_k", "dead_threshold")
-        require_positive(self, "aux_weight", "resample_every", or_zero=True)
-
-    @property
-    def aux_budget(self) -> int:
-        return self.aux_k or max(1, min(512, self.d_in // 2))
+        require_positive(self, "resample_every", or_zero=True)
+        require(
+            self.groups[-1:] == (1,) and all(a < b for a, b in pairwise((0, *self.groups))),
+            f"groups must rise from above 0 to 1, as in 0.2,1; not {self.groups}.",
+        )
 
 
 class Encoded(NamedTuple):
@@ -61,8 +61,9 @@ class Crosscoder(LinearDictionary):
         z = select(x · W_encᵀ + b_enc)      x̂ = z · W_dec + b_dec
         loss = SE(x − x̂) + aux_weight · AuxK
 
-    SE sums over d_in and averages over rows and slots. Both matrices are (d_sae, slots · d_in),
-    so an atom is a row.
+    SE sums over d_in and averages over rows and slots. With Matryoshka groups it is the mean over
+    groups of the error from the latents up to that group's end. Both matrices are
+    (d_sae, slots · d_in), so an atom is a row.
     """
 
     config: CrosscoderConfig
@@ -75,6 +76,9 @@ class Crosscoder(LinearDictionary):
         draw = torch.empty(c.d_sae, c.slots * c.d_in).uniform_(-1, 1, generator=generator)
         self.W_dec = nn.Parameter(normalize(draw))
         self.W_enc = nn.Parameter(draw / c.d_sae**0.5 if c.plain else normalize(draw))
+        if not c.tied_init:
+            bound = (6 / draw.shape[1]) ** 0.5
+            self.W_enc.data.uniform_(-bound, bound, generator=generator)
         self.b_enc = nn.Parameter(torch.zeros(c.d_sae))
         self.b_dec = nn.Parameter(torch.zeros(c.slots, c.d_in), requires_grad=c.decoder_bias)
         self.dead = anti_dead.DeadLatents(c.d_sae, c.dead_threshold)
@@ -120,8 +124,7 @@ class Crosscoder(LinearDictionary):
         self.steps += 1
         if at_risk is None or not len(at_risk):
             return Encoded(codes, None)
-        dead = self.dead.mask()[at_risk]
-        estimate = anti_dead.aux_reconstruction(pre * dead, at_risk, self.W_dec, c.aux_budget)
+        estimate = ops.decode_few(self.dead.aux_codes(c, pre, at_risk), self.W_dec, at_risk)
         return Encoded(codes, estimate.view(-1, c.slots, c.d_in))
 
     def _track_threshold(self, values: Tensor) -> None:
@@ -137,16 +140,28 @@ class Crosscoder(LinearDictionary):
     def _aux(self, residual: Tensor, dead_estimate: Tensor | None) -> Tensor | float:
         if dead_estimate is None:
             return 0.0
-        loss = anti_dead.aux_loss(residual.detach(), dead_estimate)
-        return self.config.aux_weight * loss * self.dead.mask().any()
+        return self.dead.aux_term(self.config, residual, dead_estimate)
+
+    def _nested_error(self, codes: Codes, x: Tensor, columns: slice) -> tuple[Tensor, Tensor]:
+        """The summed squared error on x (rows, columns), averaged over groups, and the full x̂."""
+        c = self.config
+        x_hat, errors = self.b_dec.flatten()[columns], []
+        for first, last in pairwise([0, *(int(share * c.d_sae) for share in c.groups)]):
+            x_hat = x_hat + ops.decode(codes, self.W_dec, Block(slice(first, last), columns))
+            errors.append(mse_loss(x_hat, x, reduction="sum"))
+        return torch.stack(errors).mean(), x_hat
 
     def loss(self, batch: Batch, generator: Generator) -> Loss:
         c = self.config
         x = self.windows(batch.x)[:, 0]
         tokens = len(x) * c.window
         codes, dead_estimate = self._encode_and_count(self._input(x), c.budget, tokens)
-        decoded = ops.decode(codes, self.W_dec).view_as(x)
-        error, residual = ops.squared_error(decoded, self.b_dec, x)
+        if len(c.groups) > 1:
+            error, x_hat = self._nested_error(codes, x.flatten(1), slice(None))
+            residual = x - x_hat.view_as(x)
+        else:
+            decoded = ops.decode(codes, self.W_dec).view_as(x)
+            error, residual = ops.squared_error(decoded, self.b_dec, x)
         return Loss(error / (len(x) * c.slots) + self._aux(residual, dead_estimate), tokens)
 
     @torch.no_grad()

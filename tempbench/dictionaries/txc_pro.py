@@ -6,8 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 import torch
-from torch import Generator, Tensor
-from torch.nn.functional import mse_loss
+from torch import Generator
 
 from tempbench.activations.sampler import Batch
 from tempbench.devices import send
@@ -15,8 +14,7 @@ from tempbench.dictionaries.base import ImpossibleError, Loss
 from tempbench.dictionaries.contrastive import info_nce, unit_rows
 from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
 from tempbench.errors import require, require_positive
-from tempbench.sparse import Codes, ops
-from tempbench.sparse.kernels import Block
+from tempbench.sparse import Codes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +24,8 @@ class TXCProConfig(CrosscoderConfig):
     t_sample: int = 5
     """Consecutive slots of the window that a training sample uses."""
     groups: tuple[float, ...] = (0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1.0)
-    """Where each nested Matryoshka group ends, as a share of the latents."""
+    reconstruction_weight: float = 1.0
+    """Weight of the squared error."""
     shifts: tuple[int, ...] = (1, 2)
     """Distances between the windows that the contrastive loss pairs."""
     high_fraction: float = 0.2
@@ -34,13 +33,9 @@ class TXCProConfig(CrosscoderConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "t_sample")
+        require_positive(self, "t_sample", "reconstruction_weight")
         require(0 < self.high_fraction <= 1, "high_fraction must be above 0 and at most 1.")
         require(all(shift > 0 for shift in self.shifts), "shifts must be above 0.")
-        require(
-            self.groups[-1:] == (1,) and all(a < b for a, b in pairwise((0, *self.groups))),
-            f"groups must rise from above 0 to 1, as in 0.2,1; not {self.groups}.",
-        )
         if self.t_sample > self.window:
             raise ImpossibleError(
                 f"t_sample {self.t_sample} is longer than the window of {self.window}. "
@@ -93,8 +88,9 @@ class TXCPro(Crosscoder):
             views = [windows[a:b, s, start : start + c.t_sample].flatten(1) for s in shifts]
             x = torch.stack(views, 1).flatten(0, 1)
             codes = Codes.from_rows(indices[a:b].view(-1, k), values[a:b].view(-1, k), c.d_sae)
-            error, x_hat = self._nested_error(codes, x, start)
-            total = total + error / tokens
+            columns = slice(start * c.d_in, (start + c.t_sample) * c.d_in)
+            error, x_hat = self._nested_error(codes, x, columns)
+            total = total + c.reconstruction_weight * error / tokens
             anchor_hats.append(x_hat[:: len(shifts)].detach())
 
         h = max(1, int(c.high_fraction * c.d_sae))
@@ -107,13 +103,3 @@ class TXCPro(Crosscoder):
             x_hat = torch.cat(anchor_hats).view(n, c.t_sample, c.d_in)
             total = total + self._aux(windows[:, 0][sampled] - x_hat, dead_estimate[sampled])
         return Loss(total, tokens * len(shifts))
-
-    def _nested_error(self, codes: Codes, x: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        """The summed squared error on t_sample slots, averaged over groups, and the full x̂."""
-        c = self.config
-        columns = slice(start * c.d_in, (start + c.t_sample) * c.d_in)
-        x_hat, errors = self.b_dec.flatten()[columns], []
-        for first, last in pairwise([0, *(int(share * c.d_sae) for share in c.groups)]):
-            x_hat = x_hat + ops.decode(codes, self.W_dec, Block(slice(first, last), columns))
-            errors.append(mse_loss(x_hat, x, reduction="sum"))
-        return torch.stack(errors).mean(), x_hat

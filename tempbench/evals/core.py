@@ -20,6 +20,7 @@ from tempbench.metrics.reconstruction import Unexplained, cross_entropy, kl_dive
 from tempbench.metrics.stability import matched_share
 from tempbench.progress import bar
 from tempbench.training.architectures import Shape
+from tempbench.training.live import live_latents
 
 DESCRIPTION = Description(
     name="core",
@@ -176,14 +177,7 @@ def evaluate(
 def _live_atoms(dictionary: Dictionary, corpus: Corpus) -> Tensor:
     """The atoms (live, positions, layers · d_in) of the latents that fire on a held-out window."""
     c = dictionary.config
-    fired = torch.zeros(c.n_latents, dtype=torch.bool, device=dictionary.device)
-    for row in corpus.open(c.layers).rows(held_out=True):
-        if len(row.x) >= c.window:
-            codes = dictionary.encode(row.x)
-            real = ~row.is_bos.unfold(0, c.window, 1).any(1).to(fired.device)
-            fired |= codes.where(real[codes.rows]).fired()
-            if fired.all():
-                break
+    fired = live_latents(dictionary, corpus.open(c.layers))
     slabs = dictionary.slabs()
     return slabs[fired.to(slabs.device)].reshape(-1, c.window, c.n_layers * c.d_in)
 

@@ -34,7 +34,7 @@ def accumulating(weights: Set[Tensor]) -> Iterator[None]:
         _accumulating.difference_update(weights)
 
 
-def _gradient(ctx: Any, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def gradient_of(ctx: Any, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Where to add the gradient of the weight (input 1), and what to return for it to autograd.
 
     Both are None for a frozen weight.
@@ -60,11 +60,11 @@ def _same_autocast(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(kind, torch.get_autocast_dtype(kind))
 
 
-class _Op(Function):
+class Op(Function):
     apply: Callable[..., Any]
 
 
-class _Encode(_Op):
+class _Encode(Op):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, select: Select, watch: Tensor
@@ -82,7 +82,7 @@ class _Encode(_Op):
         x, weight, rows, indices, values, watch = ctx.saved_tensors
         d_values, d_watched = grads[0] * values.sign().abs_(), grads[1]
         d_pre = Codes(rows, indices, d_values, (len(x), len(weight)))
-        target, d_weight = _gradient(ctx, weight)
+        target, d_weight = gradient_of(ctx, weight)
         d_bias = weight.new_zeros(len(weight)).index_add_(0, indices, d_values)
         with ctx.autocast:
             if target is not None:
@@ -98,7 +98,7 @@ class _Encode(_Op):
         return d_x, d_weight, d_bias, None, None
 
 
-class _Decode(_Op):
+class _Decode(Op):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, codes: Codes, block: Block) -> Tensor:
         ctx.kernels, ctx.autocast = kernels_for(weight), _same_autocast(weight)
@@ -109,7 +109,7 @@ class _Decode(_Op):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (weight,) = ctx.saved_tensors
-        target, d_weight = _gradient(ctx, weight)
+        target, d_weight = gradient_of(ctx, weight)
         with ctx.autocast:
             if target is None:
                 d_values = ctx.kernels.dots(ctx.codes, grads[0], weight, ctx.block)
@@ -118,7 +118,7 @@ class _Decode(_Op):
         return d_values, d_weight, None, None
 
 
-class _DecodeFew(_Op):
+class _DecodeFew(Op):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, latents: Tensor) -> Tensor:
         ctx.kernels, ctx.autocast = kernels_for(weight), _same_autocast(weight)
@@ -129,7 +129,7 @@ class _DecodeFew(_Op):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, latents, atoms = ctx.saved_tensors
-        target, d_weight = _gradient(ctx, weight)
+        target, d_weight = gradient_of(ctx, weight)
         with ctx.autocast:
             d_values = ctx.kernels.product(grads[0], atoms.T).to(weight.dtype)
             if target is not None:
@@ -138,7 +138,7 @@ class _DecodeFew(_Op):
         return d_values, d_weight, None
 
 
-class _SquaredError(_Op):
+class _SquaredError(Op):
     @staticmethod
     def forward(ctx: Any, decoded: Tensor, bias: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         residual = torch.sub(x, decoded, out=decoded.detach()).sub_(bias)
@@ -162,7 +162,7 @@ def squared_error(decoded: Tensor, bias: Tensor, x: Tensor) -> tuple[Tensor, Ten
     return result
 
 
-class _WithGradient(_Op):
+class _WithGradient(Op):
     @staticmethod
     def forward(ctx: Any, x: Tensor, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
         value, ctx.gradient = function(x)

@@ -19,6 +19,8 @@ from tempbench.training.trainer import TrainConfig
 K_POS, EXPANSION, SYNTHETIC_D_SAE = 20, 8, 40
 BUDGETS = ("k_pos", "k_win")
 """Either of these takes the place of an architecture's usual budget."""
+Preset = Literal["paper", "tuned"]
+PAPER = "paper"
 PROCESS = "process"
 """The `bench` of a cache that was sampled from a user's own process."""
 Own = Dictionary | type[Dictionary]
@@ -54,13 +56,25 @@ class Architecture:
     toy: Mapping[str, Any] = field(default_factory=dict)
     """Defaults for synthetic data."""
     own: Own | None = None
+    preset: str = PAPER
+    """The entry of `configs/presets.yaml` that it trains with unless told otherwise."""
 
     def settable(self) -> dict[str, Any]:
         """The type of each setting that it takes."""
-        types = field_types(self.config, TrainConfig)
+        types = {"preset": Preset, **field_types(self.config, TrainConfig)}
         return {name: kind for name, kind in types.items() if name not in ("d_in", *self.fixed)}
 
-    def usual(self, shape: Shape) -> dict[str, Any]:
+    def of_preset(self, preset: str, shape: Shape) -> dict[str, Any]:
+        """The settings that a preset gives it on this cache."""
+        entry = shipped("presets")[preset]
+        values = entry.get("settings", {}) | entry.get("architectures", {}).get(self.name, {})
+        if shape.bench:
+            values |= entry.get("toy", {})
+        # A field of a user's own config may mean something else than ours of the same name.
+        takes = self.settable() if self.own is None else field_types(TrainConfig)
+        return {name: value for name, value in values.items() if name in takes}
+
+    def usual(self, shape: Shape, preset: str | None = None) -> dict[str, Any]:
         """Its settings on this cache where the user gives none, apart from the fields' defaults."""
         values = {
             "d_in": shape.d,
@@ -69,6 +83,7 @@ class Architecture:
             "layer": shape.layers[len(shape.layers) // 2],
             **self.defaults,
             **(self.toy if shape.bench else {}),
+            **self.of_preset(preset or self.preset, shape),
             **self.fixed,
         }
         if values.get("k_win"):
@@ -85,7 +100,9 @@ class Architecture:
                 self.check_fixed(name, value)
             else:
                 _check_type(name, value, choose(self.settable(), name, "setting"))
-        values, of_training = self.usual(shape) | _with_tuples(settings), field_types(TrainConfig)
+        preset = None if "preset" in field_types(self.config) else settings.pop("preset", None)
+        values = self.usual(shape, preset) | _with_tuples(settings)
+        of_training = field_types(TrainConfig)
         if budgets := {name: settings[name] for name in BUDGETS if name in settings}:
             values |= dict.fromkeys(BUDGETS) | budgets
         training = TrainConfig(**{k: v for k, v in values.items() if k in of_training})
@@ -98,9 +115,10 @@ class Architecture:
         return config, training
 
     def check_fixed(self, name: str, value: object) -> None:
-        always = str(self.fixed[name]).lower()
+        fixed = self.fixed[name]
+        always = ",".join(map(str, fixed)) if isinstance(fixed, list) else str(fixed).lower()
         require(
-            value == self.fixed[name] or str(value).lower() == always,
+            value == fixed or str(value).lower() == always,
             f"{self.name} always has {name}={always}. Leave that setting out, or choose another "
             "architecture.",
         )
@@ -145,10 +163,11 @@ def _check_fit(arch: str, config: DictionaryConfig, shape: Shape) -> None:
             f"--layer or --cache{fewer}; `tempbench cache` takes a range such as --layer 11-15."
         )
     if (config.sample_length or 1) > shape.positions:
+        stretch = " or stretch" if config.sample_windows > 1 else ""
         raise ImpossibleError(
             f"{arch} with a window of {config.window} needs {config.sample_length} positions, but "
-            f"the cache's context leaves {shape.positions}. Lower --window, or cache with a longer "
-            "--context."
+            f"the cache's context leaves {shape.positions}. Lower --window{stretch}, or cache with "
+            "a longer --context."
         )
 
 
@@ -157,7 +176,8 @@ def architecture(arch: str | Own, name: str | None = None) -> Architecture:
     table = shipped("locked_archs")
     if isinstance(arch, str):
         entry = choose(table, arch, "architecture")
-        parts = {part: entry[part] for part in ("fixed", "defaults", "toy") if part in entry}
+        names = ("fixed", "defaults", "toy", "preset")
+        parts = {part: entry[part] for part in names if part in entry}
         return Architecture(arch, FAMILIES[entry["family"]].config, **parts)
     if isinstance(arch, Dictionary):
         fixed = {f.name: getattr(arch.config, f.name) for f in fields(arch.config)}

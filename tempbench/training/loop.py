@@ -51,7 +51,8 @@ class Observer(Protocol):
 
 def held_out_batch(sampler: Sampler, dictionary: Dictionary) -> Batch:
     """The sample on which a run's curve and audit are measured."""
-    count = HELD_OUT_WINDOWS if dictionary.config.sample_length else HELD_OUT_SEQUENCES
+    c = dictionary.config
+    count = c.samples_in(HELD_OUT_WINDOWS) if c.sample_length else HELD_OUT_SEQUENCES
     return sampler.draw(count, np.random.default_rng(0), dictionary.device)
 
 

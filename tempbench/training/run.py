@@ -22,6 +22,7 @@ from tempbench.dictionaries.folder import CHECKPOINT, load, write_config
 from tempbench.files import intact, is_sound_checkpoint, read_tensors, write_tensors
 from tempbench.progress import bar, log
 from tempbench.training.architectures import Architecture, Own, Shape, architecture, fresh
+from tempbench.training.live import live_latents
 from tempbench.training.loop import Observer, Point, fit, held_out_batch, held_out_scores
 from tempbench.training.trainer import TrainConfig, Trainer, samples
 
@@ -38,6 +39,8 @@ class Summary(NamedTuple):
     parameters: int
     tokens_seen: int
     precision: str
+    dead_fraction: float | None
+    """The share of latents that fire on no held-out window, as `eval core` measures it."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class Setup:
         if sampler is None:
             sampler = samples(cache, self.config, self.training, bool(cache.manifest.streamed))
         with torch.no_grad():
-            dictionary.initialise(sampler.draw(self.training.batch_size, rng, dictionary.device))
+            count = self.config.samples_in(self.training.batch_size)
+            dictionary.initialise(sampler.draw(count, rng, dictionary.device))
         if folder:
             state = dictionary.state_dict()
             write_tensors(folder / START, {k: t for k, t in state.items() if not t.equal(blank[k])})
@@ -86,7 +90,7 @@ class Setup:
             stream or Stream(cache),
             cache.layers,
             c.sample_length,
-            t.batch_size,
+            c.samples_in(t.batch_size),
             t.seed,
             t.skip_outliers,
             t.skip_positions,
@@ -111,7 +115,7 @@ class Setup:
             report_leading_outliers(cache, training.skip_positions)
         sampler = self.sampler(cache, stream)
         monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
-        epochs = training.steps * training.batch_size / len(sampler)
+        epochs = training.steps * config.samples_in(training.batch_size) / len(sampler)
         log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(sampler):,}")
         if sampler.fixed:
             make_room()
@@ -130,7 +134,7 @@ class Setup:
         if self.own:
             check_local(trainer.dictionary.eval(), held_out.x)
         with observe(trainer.steps_done) as observer:
-            yield Training(trainer, sampler, held_out, folder, observer)
+            yield Training(trainer, cache, sampler, held_out, folder, observer)
 
     def train(
         self,
@@ -151,6 +155,7 @@ class Training:
     """A run in progress."""
 
     trainer: Trainer
+    cache: Cache
     sampler: Sampler
     held_out: Batch
     folder: Path
@@ -175,6 +180,9 @@ class Training:
     def summary(self) -> Summary:
         dictionary = self.trainer.dictionary
         nmse, l0 = held_out_scores(dictionary, self.held_out)
+        dead_fraction = None
+        if self.cache.manifest.held_out:
+            dead_fraction = 1 - live_latents(dictionary, self.cache).double().mean().item()
         return Summary(
             nmse=nmse if np.isfinite(nmse) else None,
             l0=l0,
@@ -182,6 +190,7 @@ class Training:
             parameters=sum(p.numel() for p in dictionary.parameters() if p.requires_grad),
             tokens_seen=self.trainer.tokens_seen,
             precision=self.trainer.precision,
+            dead_fraction=dead_fraction,
         )
 
 

@@ -40,6 +40,8 @@ class TrainConfig:
     """Train on no sample that holds an outlier token."""
     skip_positions: int = 0
     """Train on none of a sequence's first positions, this many with position 0."""
+    clip_norm: float = 0.0
+    """Shrink any token whose norm is over this many times its batch's median; 0 turns it off."""
     precision: Precision = "auto"
     """The precision of matrix products. Weights stay in fp32."""
     kernels: Literal["auto", "torch"] = field(default="auto", compare=False)
@@ -51,7 +53,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "batch_size", "lr", "eval_every", "checkpoint_every")
-        require_positive(self, "warmup_steps", "skip_positions", or_zero=True)
+        require_positive(self, "warmup_steps", "skip_positions", "clip_norm", or_zero=True)
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         require(
             0 <= self.lr_decay <= 1,
@@ -104,7 +106,8 @@ class Trainer:
         self.saved_at = time.monotonic()
         self._sampler = sampler
         self._custom = is_custom(dictionary)
-        self._feed = Feed(sampler, config.batch_size, config.seed, device)
+        count = dictionary.config.samples_in(config.batch_size)
+        self._feed = Feed(sampler, count, config.seed, device)
         # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise
         # every step would return its temporaries to the system and fault them in again.
         torch.empty(31 << 20, dtype=torch.uint8)
@@ -113,6 +116,8 @@ class Trainer:
         """Train on one batch. Returns the loss, or NaN if the gradients were unusable."""
         c, step = self.config, self.steps_done
         batch, rng = self._feed.batch(step)
+        if c.clip_norm:
+            batch = batch.clipped(c.clip_norm, self.dictionary.config.d_in)
 
         def draw(count: int) -> Batch:
             return self._sampler.draw(count, rng, self.device)

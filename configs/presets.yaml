@@ -1,0 +1,13 @@
+# Named sets of training settings, for `--set preset=NAME`. A setting that you give wins.
+# An architecture takes those of `settings` that it has, and then its own of `architectures`.
+# On synthetic data `toy` comes last. docs/architectures.md has the measurements behind `tuned`.
+
+paper: {}
+
+tuned:
+  settings:
+    subtract_bias: true
+    clip_norm: 2.0
+    lr_decay: 0.2
+  toy:
+    clip_norm: 0.0

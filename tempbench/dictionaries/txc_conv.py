@@ -1,0 +1,169 @@
+"""TXC-conv: a temporal crosscoder whose size and cost hardly grow with its window."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.nn.functional import normalize
+
+from tempbench.activations.sampler import Batch
+from tempbench.devices import send
+from tempbench.dictionaries import anti_dead
+from tempbench.dictionaries.anti_dead import AuxKConfig
+from tempbench.dictionaries.base import Dictionary, Loss
+from tempbench.errors import require_positive
+from tempbench.sparse import Codes, filters, ops, selection
+
+SCORED_SLOTS = 4
+SHORTEST_STRETCH = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class TXCConvConfig(AuxKConfig):
+    rank: int = 2
+    """Products of a filter and a direction in each atom."""
+    stretch: int | None = None
+    """Neighbouring windows in one training sample; by default the window, and at least 8."""
+    subtract_bias: bool = True
+    """Subtract b_dec from the input before encoding."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "rank", "stretch")
+
+    @property
+    def budget(self) -> int:
+        if self.k_pos is None:
+            return super().budget
+        return self.k_pos * min(self.window, SCORED_SLOTS)
+
+    @property
+    def sample_windows(self) -> int:
+        return self.stretch or max(self.window, SHORTEST_STRETCH)
+
+    @property
+    def sample_length(self) -> int:
+        return self.window + self.sample_windows - 1
+
+
+class TXCConv(Dictionary):
+    """The encoder and the decoder each write an atom as a sum of `rank` products:
+
+        atom[h, τ] = Σ_r filter[h, r, τ] · direction[h, r]
+        z = TopK(Σ_τ ⟨encoder atom[·, τ], x_τ − b_dec⟩ + b_enc)
+        x̂_τ = Σ_h z[h] · decoder atom[h, τ] / ‖decoder atom[h]‖ + b_dec
+        loss = SE(x_τ − x̂_τ) over 4 slots τ, drawn afresh at each step, + aux_weight · AuxK
+
+    A training sample is a stretch of text, whose windows share their tokens' projections.
+    Directions are (d_sae · rank, d_in), and filters are (d_sae, rank · window).
+    """
+
+    config: TXCConvConfig
+
+    def __init__(self, config: TXCConvConfig, generator: Generator) -> None:
+        super().__init__()
+        self.config = c = config
+        directions = torch.empty(c.d_sae * c.rank, c.d_in).uniform_(-1, 1, generator=generator)
+        taps = torch.empty(c.d_sae, c.rank * c.window).uniform_(-1, 1, generator=generator)
+        self.dec_directions = nn.Parameter(normalize(directions))
+        self.dec_filters = nn.Parameter(normalize(taps))
+        self.enc_directions = nn.Parameter(normalize(directions))
+        self.enc_filters = nn.Parameter(self._unit_filters().detach().flatten(1))
+        self.b_enc = nn.Parameter(torch.zeros(c.d_sae))
+        self.b_dec = nn.Parameter(torch.zeros(c.d_in))
+        self.dead = anti_dead.DeadLatents(c.d_sae, c.dead_threshold)
+
+    def _by_latent(self, weight: Tensor) -> Tensor:
+        """Directions or filters as (latents, rank, their length)."""
+        return weight.view(self.config.d_sae, self.config.rank, -1)
+
+    def _unit_filters(self) -> Tensor:
+        """The decoder's filters (latents, rank, window), scaled to give atoms of unit norm."""
+        taps, directions = self._by_latent(self.dec_filters), self._by_latent(self.dec_directions)
+        with torch.autocast(taps.device.type if not taps.is_meta else "cpu", enabled=False):
+            squares = ((taps @ taps.mT) * (directions @ directions.mT)).sum((1, 2), keepdim=True)
+        return taps * squares.clamp(min=1e-16).rsqrt()
+
+    def _input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What the filters read, and the encoder's bias."""
+        if not self.config.subtract_bias:
+            return x, self.b_enc
+        centre = self.b_dec.detach()
+        if not (self.b_dec.requires_grad and torch.is_grad_enabled()):
+            return x - centre, self.b_enc
+        # This shift is zero. It gives b_dec its gradient, with no need for that of every token.
+        shift = (self.enc_directions.detach() @ (self.b_dec - centre)).view(len(self.b_enc), -1)
+        gains = self._by_latent(self.enc_filters.detach()).sum(2)
+        return x - centre, self.b_enc - (gains * shift).sum(1)
+
+    def _encode(self, x: Tensor, bias: Tensor) -> Codes:
+        select = partial(selection.top_k, k=self.config.budget)
+        taps = self._by_latent(self.enc_filters)
+        return filters.encode(x, self.enc_directions, taps, bias, select)
+
+    def encode_sequences(self, x: Tensor) -> Codes:
+        size, window, positions = self._chunk_rows(), self.config.window, x.shape[1]
+        if positions == window:  # no two windows share a token
+            return super().encode_sequences(x)
+        x, bias = self._input(x)
+        parts = [
+            self._encode(group[:, start : start + size + window - 1], bias)
+            for group in x.split(max(1, size // positions))
+            for start in range(0, positions - window + 1, size)
+        ]
+        return Codes.cat(parts)
+
+    def encode_windows(self, windows: Tensor) -> Codes:
+        parts = windows.split(max(1, self._chunk_rows() // self.config.window))
+        return Codes.cat([self._encode(*self._input(part)) for part in parts])
+
+    def decode_windows(self, codes: Codes) -> Tensor:
+        return filters.decode(codes, self.dec_directions, self._unit_filters()) + self.b_dec
+
+    @torch.no_grad()
+    def slabs(self) -> Tensor:
+        return self._unit_filters().mT @ self._by_latent(self.dec_directions)
+
+    @torch.no_grad()
+    def encoder_rows(self) -> Tensor:
+        atoms = self._by_latent(self.enc_filters).mT @ self._by_latent(self.enc_directions)
+        return atoms.flatten(1)
+
+    def constraints(self) -> dict[Tensor, bool]:
+        """An atom's norm is divided out, so these only keep each factor at a steady scale."""
+        return {self.dec_directions: True, self.dec_filters: True}
+
+    def n_dead(self) -> int:
+        return int(self.dead.mask().sum())
+
+    @torch.no_grad()
+    def initialise(self, batch: Batch) -> None:
+        self.b_dec.copy_(anti_dead.geometric_median(batch.x.flatten(0, 1)[:, None])[0])
+
+    def loss(self, batch: Batch, generator: Generator) -> Loss:
+        c, tokens = self.config, batch.tokens()
+        slots = torch.randperm(c.window, generator=generator)[:SCORED_SLOTS].tolist()
+        targets = [batch.x[:, slot : slot + c.sample_windows] for slot in slots]
+        target = torch.stack(targets, 2).flatten(0, 1)
+        taps = self._unit_filters().index_select(2, send(torch.tensor(slots), self.device))
+
+        at_risk = self.dead.at_risk(tokens) if c.aux_weight else None
+        x, bias = self._input(batch.x)
+        codes = self._encode(x, bias)
+        self.dead.observe(codes, tokens)
+        decoded = filters.decode(codes, self.dec_directions, taps)
+        error, residual = ops.squared_error(decoded, self.b_dec.expand(len(slots), -1), target)
+        total = error / (len(target) * len(slots))
+        if at_risk is not None and len(at_risk):
+            estimate = self._dead_estimate(x, bias, taps, at_risk).view_as(residual)
+            total = total + self.dead.aux_term(c, residual, estimate)
+        return Loss(total, tokens)
+
+    def _dead_estimate(self, x: Tensor, bias: Tensor, taps: Tensor, latents: Tensor) -> Tensor:
+        """What AuxK decodes (windows, slots · d_in) from those of `latents` that are dead."""
+        directions = self._by_latent(self.enc_directions)[latents].flatten(0, 1)
+        own = self._by_latent(self.enc_filters)[latents]
+        pre = filters.pre_activations(x, directions, own, bias[latents])
+        atoms = taps[latents].mT @ self._by_latent(self.dec_directions)[latents]
+        return self.dead.aux_codes(self.config, pre.float(), latents) @ atoms.flatten(1)
