@@ -80,7 +80,7 @@ def test_a_restored_trainer_continues_bit_for_bit(cache, tmp_path, arch):
 def test_every_setting_changes_the_weights(cache, arch, setting):
     base = {} if arch == "tfa" else {"dead_threshold": 40, "d_sae": 256}
     changed = base | dict([setting.split("=")])
-    a, b = (weights_after(trainer_for(cache, arch, **s), 6)["b_enc"] for s in (base, changed))
+    a, b = (weights_after(trainer_for(cache, arch, **s), 6)["b_dec"] for s in (base, changed))
     assert not torch.equal(a, b)
 
 
