@@ -1,8 +1,8 @@
-"""How long the feature browser takes to open 32,768 features, in headless Chromium.
+"""How long the feature browser takes to open and to search 32,768 features, in headless Chromium.
 
 python benchmarks/browsing.py [STORE]
 
-The features are a real run's, repeated in a copy of the store's database.
+The features are those of the store's widest window, repeated in a copy of its database.
 """
 
 import shutil
@@ -12,39 +12,65 @@ import tempfile
 import time
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Browser, sync_playwright
 
 from stages.report.site import write_report
 from store import Store, database
 
 FEATURES = 32_768
-_REPEAT = f"""
-CREATE TEMP TABLE chosen AS FROM feature_rows WHERE key = (SELECT max(key) FROM feature_rows)
-    AND len(starts) > 0;
-DELETE FROM feature_rows;
-INSERT INTO feature_rows
-SELECT chosen.* REPLACE (row_number() OVER () - 1 AS feature)
-FROM range({FEATURES} // (SELECT count(*) FROM chosen) + 1), chosen LIMIT {FEATURES};
+_CHOOSE = f"""
+CREATE TEMP TABLE kept AS
+SELECT key FROM feature_work WHERE eval_id = (
+    SELECT arg_max(eval_id, len(profile)) FROM features JOIN feature_details USING (eval_id)
+);
+CREATE TEMP TABLE copies AS
+WITH firing AS (SELECT list(feature) AS every FROM detail_rows SEMI JOIN kept USING (key))
+SELECT range AS copy, every[range % len(every) + 1] AS feature FROM range({FEATURES}), firing;
 DELETE FROM scores
 """
+_REPEAT = """
+CREATE OR REPLACE TEMP TABLE repeated AS
+SELECT old.* REPLACE (copy AS feature)
+FROM {table} old JOIN kept USING (key) JOIN copies USING (feature);
+DELETE FROM {table};
+INSERT INTO {table} FROM repeated
+"""
+
+
+def browse(browser: Browser, site: Path) -> tuple[float, float]:
+    """Return the seconds until a feature's page is shown, and until a search has been answered."""
+    page, start = browser.new_page(), time.perf_counter()
+    page.goto((site / "features.html").as_uri())
+    page.wait_for_selector("#detail mark")
+    opened = time.perf_counter() - start
+    assert page.inner_text("#count").endswith(f"{FEATURES:,}")
+    start = time.perf_counter()
+    page.fill("#search", "the")
+    page.wait_for_function("$('sort').value === 'relevance' && $('loaded').ariaBusy === 'false'")
+    searched = time.perf_counter() - start
+    page.close()
+    return opened, searched
 
 
 def main(root: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as driver:
         shutil.copy(root / database.FILE, scratch)
-        with (store := Store(Path(scratch))).transaction() as db:
-            db.execute(_REPEAT)
-        write_report(store, site := Path(scratch, "site"))
-        browser, times = driver.chromium.launch(executable_path=shutil.which("chromium")), []
-        for _ in range(5):
-            page, start = browser.new_page(), time.perf_counter()
-            page.goto((site / "features.html").as_uri())
-            page.wait_for_selector("#detail mark")
-            times.append(time.perf_counter() - start)
-            shown = page.inner_text("#count")
-            page.close()
-        size = (site / "data/features-1.js").stat().st_size / 1e6
-    print(f"Features {shown}, from {size:.0f} MB: {statistics.median(times):.2f} s")
+        with database.rewrite(Path(scratch)) as db:
+            db.execute(_CHOOSE)
+            for table in ("feature_rows", "detail_rows", "neighbour_rows"):
+                db.execute(_REPEAT.format(table=table))
+        start = time.process_time()
+        write_report(Store(Path(scratch)), site := Path(scratch, "site"))
+        writing = time.process_time() - start
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        times = [browse(browser, site) for _ in range(5)]
+        opened, searched = map(statistics.median, zip(*times, strict=True))
+        stored = Path(scratch, database.FILE).stat().st_size / 1e6
+        listed = (site / "data/features-1.js").stat().st_size / 1e6
+        parts = sum(path.stat().st_size for path in site.glob("data/features-1-*.js")) / 1e6
+    print(f"{FEATURES:,} features open in {opened:.2f} s, and a search takes {searched:.2f} s.")
+    print(f"Database {stored:.0f} MB, list {listed:.0f} MB, details {parts:.0f} MB.")
+    print(f"Writing the report took {writing:.0f} s of CPU.")
 
 
 if __name__ == "__main__":

@@ -14,5 +14,5 @@ def feature(
     number: Annotated[int, Argument(metavar="N", help="The feature, counted from 0.")],
     store: options.StoreOption = None,
 ) -> None:
-    """Print a feature's top windows, its profile, and the labels that it predicts."""
+    """Print what the store knows of a feature: its windows, outputs, explanation and more."""
     show(options.open_bench(ctx, store).feature(run, number))

@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -84,6 +85,16 @@ def cli(tmp_path, capsys):
 def sketches(monkeypatch):
     """Figures are built but saved as empty files. Rendering is slow, and has tests of its own."""
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=path) as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")

@@ -19,10 +19,19 @@ def graded_text(prompt):
     return tagged(prompt, "attempt", "response", "reasoning", "answer")
 
 
+def detect_by_last_word(prompt):
+    """Pick the windows whose marked text holds the last word of the explanation."""
+    word = tagged(prompt, "description").split()[-1]
+    windows = re.findall(r"^(\w): .*\[FOCUS\](.*)\[/FOCUS\]", tagged(prompt, "excerpts"), re.M)
+    return "\n".join(f"{letter}: {'yes' if word in text else 'no'}" for letter, text in windows)
+
+
 def by_rule(prompt, word="wait"):
     """A judge for every shipped rubric that goes by one word."""
     if "You are writing problem" in prompt:
         return "the cat sat on " + re.search(r"problem (.*?)\. Choose", prompt)[1][::-1][:12]
+    if "<description>" in prompt:
+        return detect_by_last_word(prompt)
     if "<excerpts>" in prompt:
         return f"The word {word}"
     text = graded_text(prompt).lower()

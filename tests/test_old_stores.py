@@ -122,13 +122,15 @@ def test_repeating_an_old_stores_commands_redoes_nothing(cli, tmp_path, archive,
     recorded = [json.loads(tuned["facts"])[part] for part in ("source", "adapter")]
     hashes = {Path(weights["name"]).name: weights["revision"] for weights in recorded}
     monkeypatch.setattr("tempbench.lm.source._hash_folder", lambda folder: hashes[folder.name])
-    # Rivals are further jobs, which an old store does not have yet.
-    state = "SELECT key, status, seconds FROM work WHERE name NOT LIKE '%-rivals-%' ORDER BY key"
+    # These are further jobs, which an old store does not have yet.
+    further = "'.*-rivals-.*|features-(details|neighbours)-.*|detection-.*'"
+    state = f"SELECT key, status, seconds FROM work WHERE name !~ {further} ORDER BY key"
     before = cli.sql(state)
     with loopback.serving() as judge:
         for command in COMMANDS:
             assert "does not fit" not in cli(*command.split()).err
     assert cli.sql(state) == before and not judge.requests
+    assert cli.sql("FROM feature_details")
 
 
 def test_every_released_flag_is_still_taken():

@@ -16,7 +16,7 @@ import tiny
 import torch
 import transformers
 from markdown_it import MarkdownIt
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import tempbench
 from stages import descriptions
@@ -34,7 +34,7 @@ TEXT = "the cat $x^$ sat é on"
 
 
 def by_rule(prompt):
-    if "<excerpts>" not in prompt:
+    if "<excerpts>" not in prompt or "<description>" in prompt:
         return loopback.by_rule(prompt, "cat")
     if "[SAFETY]" not in prompt:
         return f"label {HOSTILE}"
@@ -101,15 +101,12 @@ def site(made, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def page():
+def page(chromium):
     """Any script error, dialog or request that leaves the disk fails the tests."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
-        page, faults = browser.new_page(offline=True), []
-        for event in ("pageerror", "dialog", "requestfailed"):
-            page.on(event, lambda fault: faults.append(fault))
-        yield page
+    page, faults = chromium.new_page(offline=True), []
+    for event in ("pageerror", "dialog", "requestfailed"):
+        page.on(event, lambda fault: faults.append(fault))
+    yield page
     assert not faults
 
 
@@ -151,7 +148,8 @@ def test_texts_cannot_forge_a_mark_or_an_example(made):
 def test_explanations_are_scored_and_never_paid_for_twice(full):
     texts = [r["explanation"] for r in full.sql("FROM explanations WHERE suite = 'features'")]
     sql = "FROM leaderboard WHERE suite = 'features' AND judge IS NOT NULL"
-    scores = {row["metric"]: row["value"] for row in full.sql(sql)}
+    rows = full.sql(f"{sql} ORDER BY ALL")
+    scores = {row["metric"]: row["value"] for row in rows}
     assert scores["temporal_fraction"] == np.mean(["next to" in text for text in texts]) > 0
     assert (scores["explained"], scores["clusters"], scores["cohesion"]) == (len(texts), 2, 1)
     with loopback.serving(by_rule) as server:
@@ -164,16 +162,16 @@ def test_explanations_are_scored_and_never_paid_for_twice(full):
             ).out
         )
     assert not server.requests
-    assert len(full.sql(sql)) == len(scores)
+    assert full.sql(f"{sql} ORDER BY ALL") == rows
 
 
 def test_three_explanations_are_too_few_to_cluster_and_failures_are_retried(full):
     command, sql = [*EXPLAIN, "--set", "runs=sae", "--set", "limit=3"], "run = 'sae' AND judge > ''"
     replies = iter([loopback.message(None, "refusal"), "Next word", "Names", "Dates"])
-    with loopback.serving(lambda _: next(replies)):
+    with loopback.serving(lambda p: by_rule(p) if "<description>" in p else next(replies)):
         for explained in (2, 3):
             full(*command)
-            rows = full.sql(f"FROM leaderboard WHERE {sql}")
+            rows = full.sql(f"FROM leaderboard WHERE {sql} AND metric !~ 'detection.*|.*tested'")
             assert len(rows) == 5
             assert {row["metric"]: row["value"] for row in rows} == {
                 "explained": explained,
@@ -243,50 +241,8 @@ def test_a_gap_names_a_command_that_fills_it(site, page, full):
         assert rows[0]["protocol"] == rows[1]["protocol"]
 
 
-def test_the_feature_browser_searches_sorts_and_shows_text_as_text(site, page, full):
-    def listed():
-        return [int(text) for text in page.locator("#rows button").all_inner_texts()]
-
-    def queried(sql):
-        return [row["feature"] for row in full.sql(f"{sql} LIMIT 20")]
-
-    page.goto((site / "features.html").as_uri())
-    expect(page.locator("#count")).to_have_text("1 to 20 of 24")
-    own = f"FROM features WHERE run = '{TXC}' AND rate > 0"
-    assert listed() == queried(f"{own} ORDER BY rate DESC, feature")
-    page.select_option("#sort", "span")
-    assert listed() == queried(f"{own} ORDER BY round(span, 3) DESC, feature")
-    page.select_option("#sort", "gap")
-    assert listed()[:6] == queried("FROM preference_features ORDER BY rank")
-    expect(page.locator("#detail")).to_contain_text(f"label {HOSTILE}")
-    assert page.locator("#detail .profile i").count() == 3
-    page.fill("#search", "NEXT TO")
-    assert set(listed()) == set(queried(f"{own} AND explanation LIKE '%next to%'"))
-
-    page.fill("#search", "bird")
-    page.select_option("#source", label="sae")
-    expect(page.locator("#about")).to_contain_text("TopK SAE")
-    birds = "SELECT DISTINCT feature FROM feature_windows WHERE run = 'sae' AND focus LIKE '%bird%'"
-    assert set(listed()) == set(queried(birds)) != set()
-    page.locator("#rows button").last.click()
-    windows = full.sql(
-        f"FROM feature_windows WHERE run = 'sae' AND feature = {listed()[-1]} ORDER BY rank"
-    )
-    marks = page.locator("#detail mark").all_text_contents()
-    assert marks == [w["focus"].replace("\n", "↵") for w in windows]
-    expect(page.locator("#detail")).to_contain_text("No explanation yet")
-
-
-def test_generations_stand_side_by_side_and_runs_show_their_config(site, page, full):
-    page.goto((site / "generations.html").as_uri())
-    expect(page.locator(".prompt")).to_contain_text(HOSTILE)
-    texts = [
-        r["text"] for r in full.sql("FROM generations WHERE control IS NULL ORDER BY magnitude")
-    ]
-    assert page.locator(".pair pre").all_text_contents() == texts
-    assert texts[0] != texts[1]
-    verdicts = [f"alignment: align {max(0, 90 - 10 * t.count('cat'))}, coh 90" for t in texts]
-    assert page.locator(".verdict b").all_text_contents() == verdicts
+def test_runs_show_their_config(site, page):
+    page.goto((site / "index.html").as_uri())
     page.get_by_role("link", name="Runs").click()
     expect(page.locator(".run", has_text=TXC)).to_contain_text("window3")
 

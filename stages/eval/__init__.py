@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from stages import verdicts
+from stages.eval.feature_details import detail_jobs
 from stages.eval.inputs import Inputs
 from stages.eval.jobs import Evaluation
 from stages.eval.screening import ScreenConfig, stand_in
@@ -80,7 +81,9 @@ class EvalStep(Step):
                 require(lacking or not self.runs, message)
                 skipped.append((run.work.name, reason))
             else:
-                jobs += [*evaluation.controls(), *evaluation.scores()]
+                jobs += [*evaluation.controls(), *(scores := evaluation.scores())]
+                if self.name == "features":
+                    jobs += detail_jobs(evaluation, scores[0].request.key)
         if skipped and not jobs and not self.runs:
             raise InputError(f"No run suits eval {self.name}. {skipped[0][0]}: {skipped[0][1]}")
         log.info("Scoring %d run(s) on %s.", len(runs) - len(skipped), self.name)

@@ -51,18 +51,18 @@ class Evaluation:
             return replace(self.given, windows=self.windows)
         return self.given
 
-    def _job(
+    def job(
         self,
         score: Callable[[Any], Result],
         of_run: bool = True,
         part: str | None = None,
         varies: Sequence[object] = (),
-        needs: Sequence[Run] = (),
+        needs: Sequence[str] = (),
     ) -> Job[EvaluationMetadata]:
         """A job that calls `score` on the data, for the run or else for its cache and layer.
 
         `part` names one beyond the suite's main scores. It is done again, and supersedes the
-        earlier one, when `varies` changes.
+        earlier one, when `varies` changes. `needs` has the keys of any further inputs.
         """
         run, c, data = self.run, self.run.config, self.inputs.provenance(self.run)
         asked, settings = (
@@ -92,7 +92,7 @@ class Evaluation:
             make_name(key, self.name, *extra, run.work.default_name if of_run else "controls"),
             metadata,
             config=asdict(self.inputs.config) | asdict(self.config) | compared,
-            inputs=[str(scored[0]), *(r.work.key for r in needs), *(c.key for c in data.caches)],
+            inputs=[str(scored[0]), *needs, *(c.key for c in data.caches)],
         )
 
         def action(running: Running) -> Outcome:
@@ -115,10 +115,10 @@ class Evaluation:
         """The scores that need no dictionary. All runs of a cache and layer share them."""
         layer, jobs = self.run.config.layer, []
         if plain := self.suite.controls:
-            jobs.append(self._job(lambda data: plain(data, layer, self.config), of_run=False))
+            jobs.append(self.job(lambda data: plain(data, layer, self.config), of_run=False))
         if pooled := self.suite.compare_controls:
             windows = self.windows
-            jobs.append(self._job(lambda d: pooled(d, layer, windows), False, "rivals", windows))
+            jobs.append(self.job(lambda d: pooled(d, layer, windows), False, "rivals", windows))
         return jobs
 
     def scores(self) -> Jobs:
@@ -129,16 +129,16 @@ class Evaluation:
             untrained = run.untrained() if suite.untrained else None
             return suite.evaluate(run.dictionary(), data, self.config, untrained)
 
-        jobs = [self._job(evaluate)]
+        jobs = [self.job(evaluate)]
         if compare := suite.compare:
             score = partial(_compare, compare, run, windows)
             varies = windows if is_per_token(run.config) else ()
-            jobs.append(self._job(score, part="rivals", varies=varies))
+            jobs.append(self.job(score, part="rivals", varies=varies))
         others = [other for other in self.family if _is_other_seed(run, other)]
         if (across := suite.across_seeds) and others:
             keys = sorted(other.work.key for other in others)
             score = partial(_across_seeds, across, run, others)
-            jobs.append(self._job(score, part="seeds", varies=keys, needs=others))
+            jobs.append(self.job(score, part="seeds", varies=keys, needs=keys))
         return jobs
 
 

@@ -33,6 +33,8 @@ class JudgeStep(Step):
         latents = preview.latents or WIDEST
         calls = runs * min(self.config.limit or latents, latents)
         self.judges.expected.append(Need(self.rubric, calls, EXAMPLES_TOKENS))
+        # Each explanation is tested on its own feature's windows, and on another's.
+        self.judges.expected.append(Need(load_rubric("detect"), 2 * calls, EXAMPLES_TOKENS))
 
     def run(self, context: Context) -> None:
         config, results = self.config, context.results
@@ -43,4 +45,3 @@ class JudgeStep(Step):
             results.tables += grade_rows(self.judges, self.rubric, config)
         else:
             explain(context, self.judges, config)
-            results.waiting += self.judges.waiting.values()

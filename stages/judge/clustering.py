@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from stages import descriptions
-from stages.inputs.evaluations import outcome
 from stages.jobs.graph import Job
-from stages.settings import Settings, as_text, make_key, make_name
-from store import Outcome, Request, Running, Work
-from store.metadata import EvaluationMetadata, ExplanationMetadata
-from tempbench.evals.features import DESCRIPTION
+from stages.judge.scoring import Explained
+from store.metadata import EvaluationMetadata
 from tempbench.evals.suite import Result, Score
 from tempbench.lm.source import locate
 from tempbench.metrics import clusters as metrics
@@ -62,32 +59,6 @@ def _score(explained: Mapping[int, str], asked: int) -> Result:
     return _Clustered(scores, details=details, cluster_rows=rows)
 
 
-def clustering_job(
-    source: Work[EvaluationMetadata],
-    explanation: Work[ExplanationMetadata],
-    explained: Mapping[int, str],
-    settings: Settings,
-) -> Job[EvaluationMetadata]:
-    """The job that scores the explanations of the features in the evaluation `source`.
-
-    It supersedes any earlier one with the same judge and settings.
-    """
-    features, made = source.metadata, explanation.metadata
-    protocol = make_key("clusters", VERSION, features.protocol, made.method, settings)
-    key = make_key("eval", protocol, explanation.key)
-    metadata = replace(
-        features,
-        judge=made.judge,
-        settings=f"{features.settings} {as_text(settings)}".strip(),
-        protocol=protocol,
-        question=make_key("clusters", features.question, made.judge, settings),
-        details={},
-    )
-
-    def score(running: Running) -> Outcome:
-        descriptions.record(running.store, DESCRIPTION)
-        return outcome(metadata, _score(explained, made.asked))
-
-    name = make_name(key, "clusters", source.default_name)
-    request = Request(key, name, metadata, config=settings, inputs=[explanation.key, made.run])
-    return Job(request, score)
+def clustering_job(explained: Explained) -> Job[EvaluationMetadata]:
+    score = partial(_score, explained.texts, explained.work.metadata.asked)
+    return explained.job("clusters", [VERSION], score)

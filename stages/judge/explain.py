@@ -1,8 +1,7 @@
-"""`judge explain`: a sentence and a safety tag for each feature, and the labels of Table 1."""
+"""`judge explain`: a tested sentence and a safety tag for each feature, and Table 1's labels."""
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from stages.grading.judges import Judges, Pending
 from stages.grading.rubric import load_rubric
 from stages.jobs.graph import Job, perform, run_jobs
 from stages.jobs.steps import Context
+from stages.judge.excerpts import marked, one_line
 from stages.settings import changed, make_key, make_name
 from stages.table import Table
 from store import Outcome, Request, Store, Work
@@ -21,7 +21,7 @@ Row = dict[str, Any]
 
 VERSION = 1
 FEWEST_EXAMPLES = 3
-EXAMPLE_CHARACTERS, FALLBACK_CHARACTERS = 280, 240
+FALLBACK_CHARACTERS = 240
 SAFETY = ("REFUSAL", "DECEPTION", "HARMFUL_CONTENT", "BIAS", "NONE")
 
 # The order of a hash is a fair sample, and a larger limit keeps a smaller one's features.
@@ -58,23 +58,14 @@ class ExplainConfig:
         require_positive(self, "limit")
 
 
-def _line(text: str) -> str:
-    """Put a text on one line without [FOCUS] marks, so that it cannot pass for another example."""
-    return re.sub(r"(?i)\[(/?FOCUS)\]", r"(\1)", "\\n".join(f"{text}.".splitlines())[:-1])
-
-
 def _windows(rows: list[Row]) -> Iterator[str]:
-    """Format top windows as examples. A long one loses its outermost context, never its marks."""
     for number, row in enumerate(rows, 1):
-        focus = _line(row["focus"])[:EXAMPLE_CHARACTERS]
-        room = (EXAMPLE_CHARACTERS - len(focus)) // 2
-        before, after = (_line(row[side] or "") for side in ("before", "after"))
-        text = f"{before[max(0, len(before) - room) :]}[FOCUS]{focus}[/FOCUS]{after[:room]}"
-        yield f"Example {number} (act={row['activation'] / rows[0]['activation']:.2f}): {text}"
+        strength = row["activation"] / rows[0]["activation"]
+        yield f"Example {number} (act={strength:.2f}): {marked(row)}"
 
 
 def _contexts(rows: list[Row]) -> Iterator[str]:
-    return (f"Example {number}: {_line(row['text'])}" for number, row in enumerate(rows, 1))
+    return (f"Example {number}: {one_line(row['text'])}" for number, row in enumerate(rows, 1))
 
 
 def read_reply(reply: str) -> tuple[str, str | None]:
@@ -150,8 +141,11 @@ def _sources(context: Context, config: ExplainConfig) -> list[Work[EvaluationMet
 
 
 def explain(context: Context, judges: Judges, config: ExplainConfig) -> None:
-    """Explain features and cluster the explanations, adding to the context's results."""
-    from stages.judge.clustering import clustering_job  # it imports torch, which grading need not
+    """Explain features, then cluster and test the explanations, adding to the context's results."""
+    # These import torch, which grading need not.
+    from stages.judge.clustering import clustering_job
+    from stages.judge.detection import detection_jobs
+    from stages.judge.scoring import Explained
 
     store, results = context.store, context.results
     sources = _sources(context, config)
@@ -161,18 +155,28 @@ def explain(context: Context, judges: Judges, config: ExplainConfig) -> None:
         f"No feature has the {FEWEST_EXAMPLES} top windows that an explanation needs. Repeat "
         "`tempbench eval features` with more sequences or examples.",
     )
-    jobs, lines = [], []
+    written, lines, waits = [], [], False
     for source in sources:
         name = store.find(RunMetadata, str(source.metadata.run)).name
         suite, asked = source.metadata.suite, len(examples[source.key])
-        with suppress(Pending):
-            work, explained = _ask(judges, source, examples[source.key])
-            lines.append([name, suite, work.metadata.judge, asked, len(explained)])
-            if asked and not explained:
-                results.failed.append((name, "The judge explained nothing; see judge_calls."))
-            elif explained and suite == "features":
-                jobs.append(clustering_job(source, work, explained, changed(config)))
-    results.extend(run_jobs(store, jobs))
+        try:
+            work, texts = _ask(judges, source, examples[source.key])
+        except Pending:
+            waits = True
+            continue
+        lines.append([name, suite, work.metadata.judge, asked, len(texts)])
+        if asked and not texts:
+            results.failed.append((name, "The judge explained nothing; see judge_calls."))
+        elif texts and suite == "features":
+            written.append(Explained(name, source, work, texts, changed(config)))
     if lines:
         columns = ["run", "windows from", "judge", "features", "explained"]
         results.tables.append(Table(columns, lines))
+    results.extend(run_jobs(store, [clustering_job(own) for own in written]))
+    for own in written:
+        try:
+            results.extend(run_jobs(store, detection_jobs(judges, own)))
+        except Pending:
+            waits = True
+    if waits:  # its calls depend on one another, so only this command can make them
+        results.waiting.append(judges.command(load_rubric(config.rubric)))

@@ -58,15 +58,45 @@ WHERE facts ->> 'run' = ? GROUP BY eval_id, asked ORDER BY asked DESC LIMIT 1
 """
 _ONE = "WHERE eval_id = ? AND feature = ?"
 _OF_RUN = "WHERE eval_id IN (SELECT eval_id FROM evaluations WHERE run_id = ?) AND feature = ?"
-_SUMMARY = f"SELECT rate, span, survival, explanation, safety, judge FROM features {_ONE}"
+_SUMMARY = f"""
+SELECT rate, span, survival, pattern AS temporal, explanation, safety, judge, detection,
+       detection_control
+FROM features LEFT JOIN feature_patterns USING (eval_id, feature) {_ONE}
+"""
 _PROFILE = f"""
 SELECT generate_subscripts(profile, 1) - 1 AS slot, round(unnest(profile)::DOUBLE, 3) AS share
 FROM features {_ONE} ORDER BY slot
 """
-_WINDOWS = f"""
-SELECT rank, round(activation::DOUBLE, 3) AS activation,
-       concat(before, '⟦', focus, '⟧', after) AS text
-FROM feature_windows {_ONE} ORDER BY rank
+_EXAMPLES = f"""
+WITH windows AS (
+    SELECT w.*, concat(before, '⟦', focus, '⟧', after) AS text,
+           row_number() OVER (ORDER BY kind DESC, rank) AS place
+    FROM example_windows w {_ONE} AND kind != 'silent'
+)
+SELECT {{}}, round(activation::DOUBLE, 3) AS activation, text,
+       array_to_string(shares[place], ' ') AS "shares in %"
+FROM windows
+LEFT JOIN (SELECT eval_id, feature, shares FROM feature_details) USING (eval_id, feature)
+WHERE kind = '{{}}' ORDER BY rank
+"""
+_WINDOWS = _EXAMPLES.format("rank", "top")
+_WEAKER = _EXAMPLES.format("percentile", "held out")
+_HISTOGRAM = f"""
+SELECT round(peak::DOUBLE * generate_subscripts(histogram, 1) / len(histogram), 3) AS "up to",
+       unnest(histogram) AS windows
+FROM feature_details
+JOIN (SELECT key AS eval_id, feature, activations[1] AS peak FROM feature_rows)
+    USING (eval_id, feature)
+{_ONE} ORDER BY 1
+"""
+_OUTPUTS = f"""
+SELECT '⟦' || unnest(promoted) || '⟧' AS promoted, unnest(promoted_logits) AS up,
+       '⟦' || unnest(suppressed) || '⟧' AS suppressed, unnest(suppressed_logits) AS down
+FROM feature_details {_ONE}
+"""
+_NEIGHBOURS = f"""
+SELECT rival AS run, neighbour AS feature, cosine, position
+FROM feature_neighbours n {_ONE.replace("feature", "n.feature")} ORDER BY rank
 """
 _LABELS = f"""
 SELECT task AS label, sign, rank, auc, data, suite, settings
@@ -79,9 +109,14 @@ FROM preference_features {_OF_RUN} ORDER BY data, rank
 _NOTES = {
     _SUMMARY: "rate is the share of windows that it fires in, span the positions that it "
     "effectively writes to, and survival the share of its activation left after a shuffle. "
-    "`tempbench judge explain` writes explanations.",
+    "temporal is high for an ordered pattern of several tokens. `tempbench judge explain` writes "
+    "the explanation, and scores it by detection beside another feature's; 0.5 is chance.",
     _PROFILE: "The share of its squared norm in each slot, from the earliest position or layer.",
-    _WINDOWS: "The window is between ⟦ and ⟧.",
+    _WINDOWS: "The window is between ⟦ and ⟧. Any shares are its tokens' parts of the activation.",
+    _WEAKER: "These are spread over all its activations, in texts that hold no top window.",
+    _HISTOGRAM: "The windows in which it fires, by their activation.",
+    _OUTPUTS: "Its direction's logits by the model's last norm and unembedding.",
+    _NEIGHBOURS: "By their decoders. position is where in the window each fits best, from 0.",
     _LABELS: "With sign 1 it rises with the label, and with -1 it predicts it by its absence. "
     "auc is its own, on held-out rows.",
     _GAPS: "Δμ is its mean on rejected responses less that on chosen ones.",
@@ -166,9 +201,9 @@ def best_feature(store: Store, eval_ids: Sequence[str]) -> tuple[str, int] | Non
 
 
 def describe_feature(store: Store, run_key: str, feature: int) -> list[Table]:
-    """Tabulate a feature's statistics, decoder profile, top windows, labels and preference rank.
+    """Tabulate all that the store knows of a feature.
 
-    A table with no rows has a note that names the command which would fill it.
+    Five tables always come first, and one with no rows names the command which would fill it.
     """
     [run] = store.select("SELECT name FROM work WHERE key = ?", run_key)
     name = run["name"]
@@ -188,15 +223,22 @@ def describe_feature(store: Store, run_key: str, feature: int) -> list[Table]:
     no_labels = f"No probe has chosen it; {probing} with --data tries your own labels."
     no_rank = f"It is not among the top features of {preference}, or that has not run."
 
-    def table(title: str, sql: str, key: str | None, if_empty: str) -> Table:
+    def table(title: str, sql: str, key: str | None, if_empty: str = "") -> Table:
         rows = store.select(sql, key, feature)
         shown = [row | {"text": visible(row["text"])} if "text" in row else row for row in rows]
         return table_of(shown, title, _NOTES[sql] if rows else if_empty)
 
+    further = [
+        table("Windows from lower quantiles", _WEAKER, eval_id),
+        table("Histogram", _HISTOGRAM, eval_id),
+        table("Output tokens", _OUTPUTS, eval_id),
+        table("Nearest per-token features", _NEIGHBOURS, eval_id),
+    ]
     return [
         table(f"Feature {feature} of {name}", _SUMMARY, eval_id, collect),
         table("Decoder profile", _PROFILE, eval_id, no_profile),
         table("Top windows", _WINDOWS, eval_id, no_windows),
         table("Labels that it predicts", _LABELS, run_key, no_labels),
         table("Preference", _GAPS, run_key, no_rank),
+        *(own for own in further if own.rows),
     ]

@@ -105,19 +105,21 @@ class Rounds:
     ) -> list[Generation]:
         """Generate a round, as the library's `Generate` does. To `write`, it needs the `run`."""
         seed, source, own = self.config.seed, None, None
+        config: dict[str, Any] = sampling._asdict() | {"seed": seed}
         if write and run:
             # Random directions are keyed without the run, so that dictionaries share them.
             own = run.work if generation.own_features(rows) else None
             slabs = slab_count(run.config.window, write.mode)
             shape = [run.config.layer, write.norm, slabs, write.mode == "V2", write.prompt]
             source = [shape, [own.key, write.mode] if own else None]
+            config["write"] = write._asdict() | {"layer": run.config.layer, "slabs": slabs}
         key = make_key("generate", self._method(), name, rows, sampling, source)
         metadata = GenerationMetadata(study=self.study, round=name, run=own.key if own else None)
         request = Request(
             key,
             make_name(key, self.study, name, own.default_name if own else ""),
             metadata.with_model(model_metadata(self.lm)),
-            config=sampling._asdict() | {"seed": seed},
+            config=config,
             inputs=[own.key] if own else [],
             total=len(rows),
         )

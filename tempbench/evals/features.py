@@ -16,6 +16,7 @@ from tempbench.errors import require, require_positive
 from tempbench.evals.description import Column, Description, Metric
 from tempbench.evals.encoding import encode_each, shuffled
 from tempbench.evals.suite import Corpus, Result, Score, Suite, as_corpus
+from tempbench.lm.model import LanguageModel
 from tempbench.lm.tokens import pieces
 from tempbench.metrics import features as metrics
 from tempbench.progress import bar
@@ -32,6 +33,17 @@ DESCRIPTION = Description(
         "span": Metric("The positions that a feature's atom effectively writes to.", "neither"),
         "survival": Metric("The share of activation left when a window is shuffled.", "neither"),
         "firing": Metric("Features that fire at least once.", "neither", "count"),
+        "detection": Metric(
+            "The balanced accuracy with which the judge, given a feature's explanation, tells "
+            "held-out windows where it fires from windows where it does not. Chance is 0.5."
+        ),
+        "detection_gain": Metric("The detection score less that of another feature's explanation."),
+        "detection_gain_low": Metric("The gain's 95% interval over features: its lower end."),
+        "detection_gain_high": Metric("The gain's 95% interval over features: its upper end."),
+        "tested": Metric("Explanations that have a detection score.", "neither", "count"),
+        "untested": Metric(
+            "Explanations with too few held-out windows, or no clear reply.", "neither", "count"
+        ),
         "silhouette": Metric("The silhouette of the clusters of explanations.", "neither"),
         "cohesion": Metric("The mean cosine between the explanations of a cluster.", "neither"),
         "temporal_fraction": Metric(
@@ -43,11 +55,17 @@ DESCRIPTION = Description(
         "unexplained": Metric("Features for which the judge gave no answer.", "neither", "count"),
     },
     columns=[
-        *map(Column, ("span", "survival", "firing", "silhouette", "cohesion", "temporal_fraction")),
+        *map(Column, ("span", "survival", "firing", "detection", "detection_gain")),
+        *map(Column, ("detection_gain_low", "detection_gain_high", "tested", "untested")),
+        *map(Column, ("silhouette", "cohesion", "temporal_fraction")),
         *map(Column, ("clusters", "noise_fraction", "explained", "unexplained")),
     ],
-    controls={"untrained": "The same dictionary before its first training step."},
-    note="These describe a dictionary; more is not better. Means are over firing features.",
+    controls={
+        "untrained": "The same dictionary before its first training step.",
+        "other_explanation": "The same windows, judged by the explanation of another feature.",
+    },
+    note="Apart from detection, these describe a dictionary, and more is not better. Means are "
+    "over the features that fire, or that were tested.",
     in_overview=False,
     order=80,
 )
@@ -115,6 +133,7 @@ class FeatureStatistics:
         self.top = metrics.TopWindows(c.n_latents, examples, 1 if overlap else c.window)
         self._fired, self._total, self._kept = torch.zeros(3, c.n_latents, dtype=torch.float64)
         self._generator = torch.Generator().manual_seed(0)
+        self._slot_norms = dictionary.slabs().norm(dim=-1).cpu()
 
     @torch.no_grad()
     def add(self, sequence: int, x: Tensor, codes: Codes, counted: Tensor) -> None:
@@ -131,9 +150,9 @@ class FeatureStatistics:
         self._kept += metrics.surviving(codes, after)
 
     def measures(self) -> dict[str, Tensor]:
-        """Each (latents,). TFA reads all of a token's past, so it has no window to shuffle."""
+        """Return each measure as (latents,). TFA has no window to shuffle, so no survival."""
         c = self.dictionary.config
-        norms = metrics.position_norms(self.dictionary.slabs(), c.window).cpu()
+        norms = metrics.position_norms(self._slot_norms, c.window)
         return {
             "rate": self._fired / self.windows,
             "span": metrics.effective_span(norms).double(),
@@ -147,7 +166,7 @@ class FeatureStatistics:
             yield Score(name, measures[name][alive].mean().item(), control=control)
 
     def rows(self) -> list[Feature]:
-        profiles = metrics.mass(self.dictionary.slabs().norm(dim=-1)).nan_to_num().tolist()
+        profiles = metrics.mass(self._slot_norms).nan_to_num().tolist()
         rate, span, survival = (values.tolist() for values in self.measures().values())
         sequences, starts = self.top.places.permute(2, 1, 0)
         # The cache leaves out position 0, and the stored texts do not.
@@ -177,24 +196,37 @@ def exclusive_features(
     ]
 
 
-def _sample(cache: Cache, config: Config, window: int) -> Iterator[tuple[int, Row]]:
+def sample(cache: Cache, config: Config, window: int) -> Iterator[tuple[int, Row]]:
+    """Yield the number and row of each sampled sequence that holds a window."""
     order = np.random.default_rng(0).permutation(cache.manifest.sequences)
     chosen = set(order[: config.sequences].tolist())
     return ((i, row) for i, row in enumerate(cache.rows()) if i in chosen and len(row.x) >= window)
 
 
-def _collect(dictionary: Dictionary, cache: Cache, config: Config) -> FeatureStatistics:
-    statistics = FeatureStatistics(dictionary, config.examples, config.overlap)
+def encoded_sample(
+    dictionary: Dictionary, cache: Cache, config: Config
+) -> Iterator[tuple[int, Row, Codes, Tensor]]:
+    """Yield each sampled sequence's number, row, codes, and the mask (windows,) of what counts."""
     window, total = dictionary.config.window, min(config.sequences, cache.manifest.sequences)
-    rows, again = tee(bar("features", total, "sequences", _sample(cache, config, window)))
+    rows, again = tee(bar("features", total, "sequences", sample(cache, config, window)))
     encoded = encode_each(dictionary, (row.x for _, row in again))
     for (number, row), codes in zip(rows, encoded, strict=True):
         barred = row.is_bos if config.outliers else row.is_bos | row.outliers
-        statistics.add(number, row.x, codes, ~barred.unfold(0, window, 1).any(1))
+        yield number, row, codes, ~barred.unfold(0, window, 1).any(1)
+
+
+def row_text(lm: LanguageModel, number: int, row: Row) -> Text:
+    return Text(number, pieces(lm.tokenizer, [row.first_id, *row.token_ids.tolist()]))
+
+
+def _collect(dictionary: Dictionary, cache: Cache, config: Config) -> FeatureStatistics:
+    statistics = FeatureStatistics(dictionary, config.examples, config.overlap)
+    for number, row, codes, counted in encoded_sample(dictionary, cache, config):
+        statistics.add(number, row.x, codes, counted)
     require(
         statistics.windows,
-        f"No sampled sequence holds a window of {window} tokens without a BOS or an outlier. "
-        "Raise sequences with --set.",
+        f"No sampled sequence holds a window of {dictionary.config.window} tokens without a BOS "
+        "or an outlier. Raise sequences with --set.",
     )
     return statistics
 
@@ -217,12 +249,11 @@ def evaluate(
     if corpus.lm:
         shown = {number for row in result.feature_rows for number in row.sequences}
         length, longest_x, longest_tokens = max(CHAIN, window), torch.empty(0), list[str]()
-        for number, row in _sample(cache, config, window):
+        for number, row in sample(cache, config, window):
             if number in shown or len(longest_tokens) < length:
-                tokens = pieces(corpus.lm.tokenizer, [row.first_id, *row.token_ids.tolist()])
-                result.feature_texts.append(Text(number, tokens))
+                result.feature_texts.append(text := row_text(corpus.lm, number, row))
                 if min(len(row.x), length) > len(longest_tokens):
-                    longest_x, longest_tokens = row.x[:length], tokens[1 : length + 1]
+                    longest_x, longest_tokens = row.x[:length], text.tokens[1 : length + 1]
         result.exclusive_rows = exclusive_features(dictionary, longest_x, longest_tokens)
     return result
 

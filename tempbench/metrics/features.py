@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from tempbench.sparse import Codes
 
@@ -59,6 +60,64 @@ class TopWindows:
         ranked, order = torch.cat(values).sort(dim=0, descending=True, stable=True)
         self.values[:, live] = ranked[: len(self.values)]
         self.places[:, live] = torch.cat(places)[order[: len(self.values)], torch.arange(len(live))]
+
+
+class RandomWindows:
+    """For each latent, a random sample of the windows offered so far, no two from one sequence.
+
+    Each window draws a priority, and the highest are kept. So a sequence's chance grows with the
+    windows that it offers.
+    """
+
+    def __init__(self, latents: int, count: int, generator: torch.Generator) -> None:
+        self._generator = generator
+        self._priorities = torch.zeros(latents, count, dtype=torch.float64)
+        self._lowest = torch.zeros(latents, dtype=torch.float64)
+        self.values = torch.zeros(latents, count)
+        self.places = torch.full((latents, count, 2), -1, dtype=torch.int32)
+        """The sequence, and the window's first position in it; −1 where there is no window yet."""
+
+    def add(self, sequence: int, offered: Codes) -> None:
+        """Take in the entries of one sequence's codes (windows, latents), on the CPU."""
+        drawn = torch.rand(len(offered.values), generator=self._generator, dtype=torch.float64)
+        best = self._lowest.scatter_reduce(0, offered.indices, drawn, "amax")
+        taken = offered.where(drawn == best[offered.indices])
+        latents = taken.indices
+        places = latents, self._priorities[latents].argmin(1)
+        self._priorities[places] = best[latents]
+        self._lowest[latents] = self._priorities[latents].amin(1)
+        self.values[places] = taken.values.float()
+        starts = taken.rows.int()
+        self.places[places] = torch.stack([torch.full_like(starts, sequence), starts], -1)
+
+    def spread(self, count: int) -> tuple[Tensor, Tensor]:
+        """Choose `count` windows at evenly spaced quantiles of the sample, the strongest first.
+
+        Return their values (latents, count) and places (latents, count, 2), padded with −1.
+        """
+        held = (self.places[..., 0] >= 0).sum(1, keepdim=True)
+        ranks = ((torch.arange(count) + 0.5) * (held / count).clamp(min=1)).long()
+        chosen = self.values.argsort(dim=1, descending=True, stable=True).gather(1, ranks)
+        latents = torch.arange(len(chosen))[:, None]
+        return self.values[latents, chosen], self.places[latents, chosen]
+
+
+def shares(effects: Tensor) -> Tensor:
+    """Scale each window's effects (..., window), so that their absolute values add up to 1."""
+    return effects / effects.abs().sum(-1, keepdim=True).clamp(min=torch.finfo(effects.dtype).tiny)
+
+
+def nearest_directions(atoms: Tensor, directions: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Find the `count` directions (others, d) that are nearest each of atoms (latents, window, d).
+
+    A direction is laid over the window with the positive weights that fit the atom best. Return
+    the cosines, the directions' numbers and their heaviest positions, each (latents, count).
+    """
+    unit = normalize(atoms.flatten(1)).view_as(atoms)
+    weights = (unit @ normalize(directions).T).clamp_(min=0)
+    cosines, nearest = weights.square().sum(1).sqrt().topk(min(count, len(directions)))
+    chosen = weights.gather(2, nearest[:, None].expand(-1, atoms.shape[1], -1))
+    return cosines, nearest, chosen.argmax(1)
 
 
 def exclusive_select(activations: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from stages.report.figures import STYLE, Plot
 from stages.report.leaderboards import Leaderboard, each_leaderboard
 from stages.report.poor_runs import POOR_RUNS_SQL, poor_runs_table
 from stages.report.site import browsers, runs
+from stages.report.site.generations import generations
 from stages.report.site.overview import literal, overview
 from stages.report.site.publish import publish
 from stages.report.steering import backtracking, misalignment
@@ -142,13 +143,8 @@ class _Draft:
             }
             yield _file_name(f"suite-{suite}"), values
 
-    def menu(self, name: str, choices: Iterable[browsers.Choice]) -> dict[str, str]:
-        """Write a data file for each choice, and return the label of each file."""
-        labels = {}
-        for number, choice in enumerate(choices, 1):
-            self.write(path := f"data/{name}-{number}.js", choice.script)
-            labels[path] = choice.label
-        return labels
+    def menu(self, name: str, choices: Iterable[browsers.Choice]) -> list[browsers.Entry]:
+        return browsers.write_menu(name, choices, self.write)
 
     def pages(self) -> None:
         scores, figure, gaps = overview(self.store, self.variants, self.described)
@@ -163,7 +159,7 @@ class _Draft:
             },
             "generations": {
                 "title": "Generations",
-                "menu": self.menu("generations", browsers.generations(self.store)),
+                "menu": self.menu("generations", generations(self.store)),
             },
             "runs": {
                 "title": "Runs",

@@ -1,21 +1,29 @@
-"""The data behind the two pages that scripts draw: a file for each choice in their menu."""
+"""The data of the pages that scripts draw, and that of the feature browser among them.
+
+A page on disk may load a script, but not fetch a file. So each data file is a call of `receive`.
+"""
 
 import json
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from stages.report.variants import Row, Variants
+from stages.report.variants import Variants
 from store import Store
 
+PART = 256
+"""Features in one file of details. Only the list is loaded before a feature is opened."""
+
 _EVALUATIONS = """
-SELECT eval_id, run, variant, window_size, e.model, e.layer, data, settings, smoke
-FROM evaluations e JOIN runs USING (run)
+SELECT eval_id, run, variant, window_size, e.model, e.layer, data, settings, smoke,
+       (w.facts ->> 'windows')::BIGINT AS windows, (w.config ->> 'examples')::INTEGER AS examples,
+       eval_id IN (SELECT eval_id FROM feature_details) AS has_details
+FROM evaluations e JOIN runs USING (run) JOIN work w ON key = eval_id
 WHERE NOT superseded AND eval_id IN (SELECT key FROM feature_rows)
-ORDER BY window_size = 1, run, settings
+ORDER BY window_size = 1, run, has_details DESC, settings
 """
+_TEXTS = "SELECT sequence, tokens FROM feature_sequences WHERE eval_id = ? ORDER BY sequence"
 # A run's preference scores are those last asked for.
-_FEATURES = """
+_LIST = """
 WITH preference AS (
     SELECT feature, delta, length_r, explanation AS label
     FROM preference_features
@@ -26,92 +34,125 @@ WITH preference AS (
     )
 )
 SELECT to_json({
-    'feature': feature, 'rate': round(f.rate, 8), 'span': round(f.span, 3),
-    'survival': round(f.survival, 3), 'explanation': explanation, 'safety': safety, 'judge': judge,
-    'gap': delta, 'r': length_r, 'label': label, 'sequences': sequences, 'starts': starts,
-    'profile': [round(m::DOUBLE, 3) FOR m IN f.profile],
-    'activations': [printf('%.3g', a)::DOUBLE FOR a IN activations]
+    'feature': feature, 'rate': printf('%.6g', rate)::DOUBLE, 'span': round(span, 3),
+    'survival': round(survival, 3), 'pattern': pattern, 'explanation': explanation,
+    'safety': safety, 'detection': round(detection, 3), 'gap': delta, 'r': length_r, 'label': label,
+    'sequences': sequences, 'starts': starts, 'shares': shares
 }) AS json
-FROM features f
-JOIN (SELECT feature, sequences, starts, activations FROM feature_rows WHERE key = $1)
+FROM (FROM features WHERE eval_id = $1)
+JOIN (SELECT feature, sequences, starts FROM feature_rows WHERE key = $1) USING (feature)
+LEFT JOIN (SELECT feature, pattern FROM feature_patterns WHERE eval_id = $1) USING (feature)
+LEFT JOIN (SELECT feature, shares[1] AS shares FROM feature_details WHERE eval_id = $1)
     USING (feature)
 LEFT JOIN preference USING (feature)
-WHERE eval_id = $1
 ORDER BY feature
 """
-_TEXTS = "SELECT sequence, tokens FROM feature_texts WHERE key = ?"
-
-_STEERED = """
-SELECT study, model, run, list(DISTINCT round_id) AS rounds FROM generations WHERE magnitude != 0
-GROUP BY ALL ORDER BY study, model, run NULLS LAST
-"""
-# A baseline comes from the same model, sampling and prompt; if it can, from the same random draws.
-_PAIRS = """
-WITH verdicts AS (
-    SELECT prompt, text, list([rubric, judge, verdict] ORDER BY rubric, judge) AS verdicts
-    FROM (
-        SELECT prompt, generation AS text, rubric, judge,
-               arg_max(coalesce(answers::VARCHAR, status), (status = 'ok', created_at)) AS verdict
-        FROM judge_calls GROUP BY ALL
-    )
-    GROUP BY ALL
+_DETAILS = """
+WITH near AS (FROM feature_neighbours WHERE eval_id = $1),
+rival AS (
+    SELECT min(eval_id) AS eval_id FROM evaluations
+    WHERE run = (SELECT min(rival) FROM near) AND NOT superseded
+        AND eval_id IN (SELECT key FROM feature_rows)
 ),
-made AS (
-    SELECT g.*, config, facts -> 'source' AS source, verdicts
-    FROM generations g JOIN work ON key = round_id LEFT JOIN verdicts USING (prompt, text)
-    WHERE study = $1
+rival_tokens AS (
+    SELECT feature, list(focus ORDER BY times DESC, best)[:3] AS tokens
+    FROM (
+        SELECT feature, focus, count(*) AS times, min(rank) AS best FROM feature_windows
+        WHERE eval_id = (FROM rival) GROUP BY ALL
+    )
+    GROUP BY feature
+),
+neighbours AS (
+    SELECT near.feature, list({
+        'run': near.rival, 'feature': neighbour, 'cosine': round(cosine::DOUBLE, 3),
+        'position': position, 'tokens': tokens, 'explanation': explanation
+    } ORDER BY rank) AS neighbours
+    FROM near
+    LEFT JOIN rival_tokens t ON t.feature = neighbour
+    LEFT JOIN (FROM explanations WHERE latest AND eval_id = (FROM rival)) x ON x.feature = neighbour
+    GROUP BY near.feature
+),
+probes AS (
+    SELECT feature, list({'task': task, 'sign': sign, 'auc': auc, 'data': data} ORDER BY auc DESC)
+        AS probes
+    FROM probe_features WHERE run = $2 AND isfinite(auc) GROUP BY feature
 )
-SELECT s.round, s.feature, s.draw, s.magnitude, s.question_id, s.prompt, s.text, s.verdicts,
-       u.text AS plain, u.verdicts AS plain_verdicts,
-       (u.round, u.rollout) = (s.round, s.rollout) AS paired
-FROM made s
-LEFT JOIN (FROM made WHERE magnitude = 0 AND round NOT IN ('uncut', 'cohort', 'traces')) u
-    USING (model, source, config, question_id, prompt)
-WHERE s.magnitude != 0 AND s.round_id IN (SELECT unnest($2)) AND s.run IS NOT DISTINCT FROM $3
-QUALIFY row_number() OVER (
-    PARTITION BY s.round_id, s.position
-    ORDER BY u.round_id != s.round_id, u.round != s.round, u.rollout != s.rollout, u.round_id
-) = 1
-ORDER BY s.round, s.feature, s.draw, s.magnitude, s.round_id, s.position
+SELECT to_json({
+    'profile': [round(m::DOUBLE, 3) FOR m IN f.profile],
+    'activations': [printf('%.3g', a)::DOUBLE FOR a IN r.activations],
+    'judge': f.judge, 'control': round(t.control, 3), 'other': t.other,
+    'heldOut': {
+        'activations': [printf('%.3g', a)::DOUBLE FOR a IN d.activations],
+        'percentiles': percentiles, 'sequences': d.sequences, 'starts': d.starts
+    },
+    'histogram': histogram, 'shares': shares,
+    'promoted': promoted, 'promotedLogits': [round(x::DOUBLE, 2) FOR x IN promoted_logits],
+    'suppressed': suppressed, 'suppressedLogits': [round(x::DOUBLE, 2) FOR x IN suppressed_logits],
+    'neighbours': neighbours, 'probes': probes,
+    'steered': feature IN (SELECT feature FROM generations WHERE run = $2 AND feature IS NOT NULL)
+}) AS json
+FROM (FROM features WHERE eval_id = $1) f
+JOIN (FROM feature_rows WHERE key = $1) r USING (feature)
+LEFT JOIN (FROM feature_details WHERE eval_id = $1) d USING (feature)
+LEFT JOIN (FROM detections WHERE eval_id = $1) t USING (feature, explanation, judge)
+LEFT JOIN neighbours USING (feature)
+LEFT JOIN probes USING (feature)
+ORDER BY feature
 """
 
 
 class Choice(NamedTuple):
-    """An entry of a page's menu, with the data that the page loads for it."""
+    """An entry of a page's menu, with the JSON that the page loads for it."""
 
     label: str
+    address: dict[str, str]
+    """The fields of the page's URL that choose it."""
     json: str
+    parts: Iterable[str] = ()
+    """Further JSON, which the page loads by its number when it is needed."""
 
-    @property
-    def script(self) -> str:
-        """A page on disk may load a script, but not fetch a file. JSON parses faster than code."""
-        return f"receive(JSON.parse({json.dumps(self.json)}));\n"
+
+class Entry(NamedTuple):
+    """A choice whose files are written. Its parts are in `stem`-0.js, and so on."""
+
+    label: str
+    address: dict[str, str]
+    stem: str
+
+
+def _script(data: str) -> str:
+    return f"receive(JSON.parse({json.dumps(data)}));\n"  # JSON parses faster than code
+
+
+def write_menu(
+    page: str, choices: Iterable[Choice], write: Callable[[str, str], None]
+) -> list[Entry]:
+    """Give each choice's files to `write`, by path and text, and return the page's menu."""
+    menu = []
+    for number, choice in enumerate(choices, 1):
+        stem = f"data/{page}-{number}"
+        write(f"{stem}.js", _script(choice.json))
+        for part, data in enumerate(choice.parts):
+            write(f"{stem}-{part}.js", _script(data))
+        menu.append(Entry(choice.label, choice.address, stem))
+    return menu
+
+
+def _array(rows: list[dict[str, str]]) -> str:
+    return f"[{','.join(row['json'] for row in rows)}]"
 
 
 def features(store: Store, variants: Variants) -> Iterator[Choice]:
+    """Yield the list of features, and their details in parts, for each `features` evaluation."""
     for evaluation in variants.select(_EVALUATIONS):
-        key, style = evaluation["eval_id"], evaluation.pop("dictionary").style
-        texts = {row["sequence"]: row["tokens"] for row in store.select(_TEXTS, key)}
-        about = json.dumps(evaluation | {"arch": style.label, "colour": style.colour})
-        rows = ",".join(row["json"] for row in store.select(_FEATURES, key, evaluation["run"]))
+        key, run, settings = (evaluation[name] for name in ("eval_id", "run", "settings"))
+        style = evaluation.pop("dictionary").style
+        about = json.dumps(evaluation | {"arch": style.label, "part": PART})
+        texts = json.dumps({row["sequence"]: row["tokens"] for row in store.select(_TEXTS, key)})
+        listed, details = _array(store.select(_LIST, key, run)), store.select(_DETAILS, key, run)
         yield Choice(
-            f"{evaluation['run']} {evaluation['settings']}".strip(),
-            f'{{"about":{about},"texts":{json.dumps(texts)},"features":[{rows}]}}',
+            f"{run} {settings}".strip(),
+            {"run": run, "settings": settings},
+            f'{{"about":{about},"texts":{texts},"features":{listed}}}',
+            [_array(details[start : start + PART]) for start in range(0, len(details), PART)],
         )
-
-
-def _setting(row: Row) -> str:
-    direction = f"feature {row['feature']}" if row["draw"] is None else f"random {row['draw']}"
-    return f"{direction} at {row['magnitude']:+g} ({row['round']})"
-
-
-def generations(store: Store) -> Iterator[Choice]:
-    """Yield each study's steered and unsteered texts. Many recur, so each is written once."""
-    for study in store.select(_STEERED):
-        rows = store.select(_PAIRS, study["study"], study["rounds"], study["run"])
-        texts: dict[str | None, int] = {}
-        for row in rows:
-            row |= {n: texts.setdefault(row[n], len(texts)) for n in ("prompt", "text", "plain")}
-        settings = [{"name": name, "pairs": list(pairs)} for name, pairs in groupby(rows, _setting)]
-        label = f"{study['study']}: {study['run'] or 'random directions'} on {study['model']}"
-        yield Choice(label, json.dumps({"texts": list(texts), "settings": settings}))

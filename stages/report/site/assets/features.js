@@ -1,100 +1,201 @@
+// The feature browser: its controls, the list of features, and the open feature.
 "use strict";
-const CONTEXT = 10;
-let about, texts, features, searchable;
 
-const fixed = (value, digits) => (value === null ? "" : value.toFixed(digits));
-const percent = (rate) => `${Number((100 * rate).toPrecision(2))}%`;
-const oneLine = (tokens) => tokens.join("").replaceAll("\n", "↵");
+const PAGE_SIZE = 20;
+/** The list shows this many tokens of a long window. */
+const LISTED_TOKENS = 8;
+const FIELDS = [...$("controls").elements].filter((field) => field.name);
+const NARROW = matchMedia("(max-width: 1000px)");
 
-function excerpt(f, i, reach) {
-  const tokens = texts[f.sequences[i]], start = f.starts[i];
-  let end = start + about.window_size;
-  // A character of several tokens is the last one's text, which a cut sequence may lack.
-  while (tokens[end - 1] === "") end++;
-  const cut = end > tokens.length ? "\ufffd" : "";
-  const mark = make("mark", "", oneLine(tokens.slice(start, end)) + cut);
-  mark.style.setProperty("--strength", `${12 + (28 * f.activations[i]) / f.activations[0]}%`);
-  const before = tokens.slice(Math.max(0, start - reach), start);
-  return make("span", "excerpt", oneLine(before), mark, oneLine(tokens.slice(end, end + reach)));
+/** The last search, which opening a feature or turning a page need not repeat. */
+let last = {};
+/** The field whose typing made the present state. More of it adds no step to the history. */
+let typingIn = null;
+
+/** Name the measures that tell this run's features apart. */
+function measuresOf({ about, features }) {
+  const applies = ([name, { windowed }]) => (about.window_size > 1 || !windowed) && features.some((f) => f[name] !== null);
+  return Object.entries(MEASURES).filter(applies).map(([name]) => name);
 }
 
-function profile(f) {
-  const n = f.profile.length, top = Math.max(...f.profile), overLayers = about.window_size < n;
-  const bars = f.profile.map((share, i) => {
-    const bar = make("i", ""), layer = about.layer - Math.floor(n / 2) + i;
-    bar.style.height = `${(56 * share) / top}px`;
-    const name = overLayers ? `layer ${layer}` : i === n - 1 ? "t" : `t−${n - 1 - i}`;
-    return make("div", "", `${Math.round(100 * share)}%`, bar, name);
-  });
-  const heading = make("h3", "", `Decoder mass by ${overLayers ? "layer" : "position"}`);
-  return n > 1 ? [heading, make("div", "profile", ...bars)] : [];
-}
-
-function open(f) {
-  const details = [`fires in ${percent(f.rate)} of windows`, `span ${fixed(f.span, 2)}`];
-  if (f.survival !== null) details.push(`survival ${fixed(f.survival, 2)}`);
-  if (f.gap !== null) details.push(`preference gap ${f.gap.toPrecision(3)}, length r ${fixed(f.r, 2)}`);
-  const words = f.explanation
-    ? [make("p", "", f.explanation), make("p", "note", `By ${f.judge}. Safety tag: ${f.safety ?? "not given"}.`)]
-    : [make("p", "note", "No explanation yet. ", make("code", "", "tempbench judge explain"), " writes one, given three windows.")];
-  if (f.label) words.push(make("p", "", `Label on preference data: ${f.label}`));
-  const windows = f.starts.map((_, i) =>
-    make("li", "", make("b", "", f.activations[i].toPrecision(3)), excerpt(f, i, CONTEXT)),
-  );
-  $("detail").replaceChildren(
-    make("h2", "", `Feature ${f.feature}`), ...words, make("p", "note", details.join(" · ")), ...profile(f),
-    make("h3", "", windows.length ? "Top windows" : "It never fired"), make("ol", "", ...windows),
-  );
-  for (const row of $("rows").children) row.classList.toggle("open", row.feature === f);
-}
-
-function row(f) {
-  const words = f.explanation ?? f.label ?? (f.starts.length ? excerpt(f, 0, 3) : "never fired");
-  const tag = f.safety && f.safety !== "NONE" ? [make("span", "tag", f.safety), " "] : [];
-  const numbers = [percent(f.rate), fixed(f.span, 2), fixed(f.survival, 2), f.gap?.toPrecision(2) ?? ""];
-  const cells = [make("td", "", make("button", "", f.feature)), make("td", "words", ...tag, words)];
-  const node = make("tr", "", ...cells, ...numbers.map((n) => make("td", "", n)));
-  return Object.assign(node, { feature: f, onclick: () => open(f) });
-}
-
-// Each sequence in lower case, with where each token starts in it. Made at the first search.
-function index(tokens) {
-  const lower = tokens.map((token) => token.toLowerCase()), at = [0];
-  for (const token of lower) at.push(at.at(-1) + token.length);
-  return { text: lower.join(""), at };
-}
-
-function matcher(query, scope) {
-  if (!query) return () => true;
-  if (/^#\d+$/.test(query)) return (f) => f.feature === Number(query.slice(1));
-  searchable ??= Object.entries(texts).map(([number, tokens]) => [Number(number), index(tokens)]);
-  const hits = new Map(scope === "explanations" ? [] : searchable.filter(([, s]) => s.text.includes(query)));
-  const reach = scope === "context" ? CONTEXT : 0;
-  const holds = (s, start) =>
-    s?.text.slice(s.at[Math.max(0, start - reach)], s.at[start + about.window_size + reach]).includes(query);
-  return (f) =>
-    [f.explanation, f.label, f.safety].some((text) => text?.toLowerCase().includes(query)) ||
-    f.starts.some((start, i) => holds(hits.get(f.sequences[i]), start));
-}
-
-function update() {
-  const found = features.filter(matcher($("search").value.trim().toLowerCase(), $("scope").value));
-  const key = $("sort").value, sign = $("rising").checked ? 1 : -1;
-  // Features that never fired, or lack the value, come last in either order.
-  const lacks = (f) => f[key] === null || (key !== "feature" && !f.rate);
-  found.sort((a, b) => lacks(a) - lacks(b) || sign * (Math.abs(a[key]) - Math.abs(b[key])));
-  paginate(found, 20, row);
-  if (found.length) open(found[0]);
-  else $("detail").replaceChildren();
-}
-
-for (const id of ["search", "scope", "sort", "rising"]) $(id).oninput = () => features && update();
-follow((data) => {
-  ({ about, texts, features, searchable } = data);
-  document.body.style.setProperty("--arch", about.colour);
-  const count = (test) => features.filter(test).length.toLocaleString("en");
+function describe({ about, features }, names) {
+  const count = (test) => counted(features.filter(test).length);
+  const reads = about.window_size > 1 ? `windows of ${about.window_size} tokens` : "tokens";
   $("about").textContent =
-    `${about.arch}${about.smoke ? " (a smoke run)" : ""} on ${about.model} layer ${about.layer}, reading ${about.data}. ` +
-    `${count(() => true)} features, of which ${count((f) => f.rate)} fired and ${count((f) => f.explanation)} have a model's explanation.`;
-  update();
+    `${about.arch}${about.smoke ? " (a smoke run)" : ""} on ${about.model} layer ${about.layer}. ` +
+    `Of ${counted(features.length)} features, ${count((f) => f.rate)} fired in ${counted(about.windows)} ${reads} ` +
+    `of ${about.data}, and ${count((f) => f.explanation)} have a model's explanation.`;
+  $("meanings").replaceChildren(...definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning])));
+}
+
+/** Make the controls show the state, and return the order that applies. */
+function setControls(state, names) {
+  const orders = [...(state.q?.trim() ? ["relevance"] : []), ...names, "feature"];
+  const sort = [state.sort, "relevance", "pattern", "rate"].find((name) => orders.includes(name));
+  for (const option of $("sort").options) option.hidden = option.disabled = !orders.includes(option.value);
+  for (const field of FIELDS) {
+    const value = field.name === "sort" ? sort : (state[field.name] ?? "");
+    if (field.type === "checkbox") field.checked = Boolean(value);
+    else if (field.value !== value) field.value = value;
+  }
+  const active = rangesIn(state).map(({ measure }) => measure);
+  if (state.in) active.push("where to search");
+  $("filtered").textContent = active.length ? `: ${active.join(", ")}` : "";
+  return sort;
+}
+
+/** Choose up to four measures, as {name, kind}. That of the order is always there, even on a phone. */
+function columnsFor(names, sort) {
+  const main = names.includes(sort) ? sort : "rate";
+  const others = names.filter((name) => name !== main).slice(0, 3);
+  const shown = names.filter((name) => name === main || others.includes(name));
+  return shown.map((name) => ({ name, kind: name === main ? "" : "minor" }));
+}
+
+function listRow(data, state, f, columns) {
+  const top = { sequence: f.sequences[0], start: f.starts[0], shares: f.shares };
+  const reach = Math.max(1, 4 - data.about.window_size);
+  const words = f.explanation ?? f.label ?? (f.starts.length ? excerpt(data, top, reach, LISTED_TOKENS) : "never fired");
+  const link = featureLink({ ...state, page: null, feature: f.feature }, f.feature);
+  return make(
+    "tr",
+    { "data-feature": f.feature },
+    make("th", { scope: "row" }, link),
+    make("td", { class: "words" }, safetyTag(f), words),
+    columns.map(({ name, kind }) => make("td", { class: kind }, MEASURES[name].write(f[name]))),
+  );
+}
+
+function drawList(data, state, found, columns, open) {
+  const focused = $("rows").contains(document.activeElement);
+  const page = state.page ?? Math.floor(Math.max(0, found.indexOf(open)) / PAGE_SIZE) + 1;
+  $("headings").replaceChildren(
+    make("th", { scope: "col" }, "#"),
+    make("th", { scope: "col" }, "explanation, or top window"),
+    ...columns.map(({ name, kind }) => make("th", { scope: "col", class: kind }, MEASURES[name].heading)),
+  );
+  $("rows").replaceChildren(...turnTo(page, found, PAGE_SIZE).map((f) => listRow(data, state, f, columns)));
+  const link = $("rows").querySelector(`[data-feature="${open?.feature}"] a`);
+  link?.setAttribute("aria-current", "true");
+  if (focused) link?.focus({ preventScroll: true });
+}
+
+/** Bring a feature that the reader has asked for into view. */
+function reveal() {
+  if (NARROW.matches) $("detail").focus({ preventScroll: true });
+  if (NARROW.matches || $("detail").getBoundingClientRect().top < 0) $("detail").scrollIntoView();
+}
+
+function backToList() {
+  const button = make("button", { class: "to-list" }, "Go to the list");
+  button.onclick = () => {
+    ($("rows").querySelector("[aria-current]") ?? $("rows").querySelector("a"))?.focus();
+    $("results").scrollIntoView();
+  };
+  return button;
+}
+
+async function detailOf(data, stem, open, names) {
+  const { part } = data.about;
+  try {
+    const details = await load(`${stem}-${Math.floor(open.feature / part)}.js`);
+    return featurePage(data, open, details[open.feature % part], names);
+  } catch (error) {
+    if (!(error instanceof Problem)) throw error;
+    return [make("p", { class: "warning", role: "alert" }, error.parts)];
+  }
+}
+
+async function draw(state, data, stem) {
+  if (last.data !== data) {
+    last = { data, names: measuresOf(data) };
+    describe(data, last.names);
+  }
+  const { names } = last;
+  const sort = setControls(state, names);
+  const asked = fragment({ ...state, feature: null, page: null });
+  if (last.asked !== asked) Object.assign(last, { asked, found: search(data, state, sort) });
+
+  const number = numberIn(state.feature ?? state.q);
+  const chosen = data.features[number];
+  const open = state.feature === undefined ? (chosen ?? last.found[0]) : chosen;
+  drawList(data, state, last.found, columnsFor(names, sort), open);
+
+  let parts = [];
+  if (open) {
+    parts = await detailOf(data, stem, open, names);
+  } else if (state.feature !== undefined) {
+    const range = `This run has features 0 to ${data.features.length - 1}, not ${state.feature}.`;
+    parts = [make("p", { class: "warning", role: "alert" }, range)];
+  }
+  const numbers = $("numbers")?.checked;
+  $("detail").replaceChildren(backToList(), ...parts.filter(Boolean));
+  if (numbers) $("numbers")?.click();
+  $("detail").classList.toggle("chosen", Boolean(chosen) || state.feature !== undefined);
+  document.title = `${open ? `Feature ${open.feature} of ` : ""}${data.about.run} · TempBench`;
+  if (state.feature !== undefined && state.feature !== last.feature) reveal();
+  last.feature = state.feature;
+}
+
+function unknown({ run = "RUN" }) {
+  return new Problem(
+    `This report has no such features of ${run}. Choose another run, or collect them with `,
+    command("eval", "features", run),
+    " and write the report again.",
+  );
+}
+
+function change(field) {
+  const changes = { [field.name]: field.type === "checkbox" && !field.checked ? null : field.value };
+  // A new search starts in the order of relevance.
+  if (field.name === "q" && !readState().q) Object.assign(changes, { sort: null, reverse: null });
+  const typed = field.type === "search" || field.type === "number";
+  const replace = typingIn?.field === field && typingIn.hash === fragment(readState());
+  go({ ...changes, feature: null, page: null }, { replace });
+  typingIn = typed ? { field, hash: fragment(readState()) } : null;
+}
+
+/** Open the feature that is `step` places after the focused one. */
+function move(row, step) {
+  const place = last.found.findIndex((f) => f.feature === Number(row.dataset.feature));
+  const next = last.found[place + step];
+  if (next) go({ feature: next.feature, page: null }, { replace: "feature" in readState() });
+}
+
+for (const field of FIELDS) field.addEventListener("input", () => change(field));
+
+$("clear").addEventListener("click", () => {
+  const filters = FIELDS.filter((field) => $("filters").contains(field));
+  go({ ...Object.fromEntries(filters.map((field) => [field.name, null])), page: null });
 });
+
+$("search").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter") return;
+  event.preventDefault();
+  $("rows").querySelector("a")?.focus();
+});
+
+$("rows").addEventListener("click", (event) => {
+  const link = event.target.closest("tr")?.querySelector("a");
+  if (link?.hash === location.hash) reveal();
+  else if (link && event.target !== link) location.assign(link.href);
+});
+
+$("rows").addEventListener("keydown", (event) => {
+  const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+  if (!step) return;
+  event.preventDefault();
+  const row = event.target.closest("tr");
+  // Where the feature would open above the list, the arrows only move the focus.
+  if (NARROW.matches) (step < 0 ? row.previousElementSibling : row.nextElementSibling)?.querySelector("a").focus();
+  else move(row, step);
+});
+
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target.matches("input, select")) return;
+  event.preventDefault();
+  $("search").select();
+  $("search").focus();
+});
+
+start({ draw, unknown, kept: FIELDS.map((field) => field.name) });

@@ -1,0 +1,76 @@
+"""The jobs that follow `eval features`, and record the rest of what a feature's page shows."""
+
+from functools import partial
+
+from stages.eval.jobs import Evaluation, Jobs
+from stages.inputs.runs import Run
+from tempbench.evals.feature_details import examine, nearest_features
+from tempbench.evals.features import Feature
+from tempbench.evals.rivals import is_per_token
+from tempbench.evals.suite import Corpus, Result
+
+VERSION = 1
+_FEATURES = """
+SELECT * EXCLUDE (key) FROM feature_rows WHERE key = ? ORDER BY feature
+"""
+
+
+def _reads_one_vector(run: Run) -> bool:
+    return is_per_token(run.config) and run.config.n_layers == 1
+
+
+def _rival(evaluation: Evaluation) -> Run | None:
+    """Return the per-token run of the same cache and layer that is most like the evaluated one."""
+    run = evaluation.run
+
+    def differences(other: Run) -> tuple[object, ...]:
+        seeds = [own.work.config.get("training", {}).get("seed") for own in (run, other)]
+        return (
+            other.work.metadata.smoke != run.work.metadata.smoke,
+            other.config.d_sae != run.config.d_sae,
+            other.config.k_pos != run.config.k_pos,
+            other.work.metadata.arch != "topk",
+            seeds[0] != seeds[1],
+            other.work.key,
+        )
+
+    rivals = [
+        other
+        for other in evaluation.family
+        if _reads_one_vector(other)
+        and other.config.layer == run.config.layer
+        and other.work.status not in ("removed", "damaged")
+        and not (other.missing_object or other.lacks("decoder"))
+    ]
+    return min(rivals, key=differences, default=None)
+
+
+def _examine(evaluation: Evaluation, source: str, corpus: Corpus) -> Result:
+    run = evaluation.run
+    features = [Feature(**row) for row in run.store.select(_FEATURES, source)]
+    result = examine(run.dictionary(), corpus, features, evaluation.config)
+    result.details["evaluation"] = source
+    return result
+
+
+def _compare(run: Run, rival: Run, source: str, _: Corpus) -> Result:
+    result = nearest_features(run.dictionary(), rival.dictionary())
+    result.details |= {"evaluation": source, "rival": rival.work.key}
+    return result
+
+
+def detail_jobs(evaluation: Evaluation, source: str) -> Jobs:
+    """Return the jobs that add to the `features` evaluation whose key is `source`.
+
+    They are apart from it, so that an earlier release's evaluation gains them and is not redone.
+    """
+    run = evaluation.run
+    if run.missing_object:
+        return []
+    score = partial(_examine, evaluation, source)
+    jobs = [evaluation.job(score, part="details", varies=[VERSION], needs=[source])]
+    if not _reads_one_vector(run) and (rival := _rival(evaluation)):
+        score = partial(_compare, run, rival, source)
+        varies, needs = [VERSION, rival.work.key], [source, rival.work.key]
+        jobs.append(evaluation.job(score, part="neighbours", varies=varies, needs=needs))
+    return jobs

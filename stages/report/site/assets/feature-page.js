@@ -1,0 +1,203 @@
+// One feature's page. `f` is its row in the list, and `details` the rest of what is known of it.
+"use strict";
+
+const section = (title, ...children) => make("section", {}, make("h3", {}, title), ...children);
+
+function table(headings, rows) {
+  const head = make("tr", {}, headings.map((heading) => make("th", { scope: "col" }, heading)));
+  const body = rows.map((cells) => make("tr", {}, cells.map((cell) => make("td", {}, cell))));
+  return make("table", {}, make("thead", {}, head), make("tbody", {}, body));
+}
+
+function safetyTag(f) {
+  return f.safety && f.safety !== "NONE" ? [make("span", { class: "tag" }, f.safety), " "] : [];
+}
+
+function explanation({ about }, f, details) {
+  const label = f.label && make("p", {}, `Its label on preference data: ${f.label}`);
+  if (!f.explanation) {
+    return [note("No explanation yet. ", command("judge", "explain"), " writes and tests one."), label];
+  }
+  const other = featureLink({ run: about.run, settings: about.settings, feature: details.other }, `feature ${details.other}`);
+  const score =
+    f.detection === null
+      ? ["It has not been tested."]
+      : [
+          `On 12 held-out windows its balanced accuracy is ${fixed(f.detection)}, against `,
+          `${fixed(details.control)} for the explanation of `,
+          other,
+          ". Chance is 0.5, and so few windows give only a rough score.",
+        ];
+  return [
+    make("p", { class: "explanation" }, safetyTag(f), f.explanation),
+    note(`Written by ${details.judge}. `, score),
+    label,
+  ];
+}
+
+function measures(f, names) {
+  const known = names.filter((name) => f[name] !== null).map((name) => {
+    const { heading, write, meaning } = MEASURES[name];
+    return make("div", { title: meaning }, definitions([[heading, write(f[name])]]));
+  });
+  if (f.r !== null) known.push(make("div", {}, definitions([["r with length", fixed(f.r)]])));
+  return make("dl", { class: "measures" }, known);
+}
+
+function histogram({ histogram: counts, activations: [peak] }) {
+  const edge = (bin) => Number(((peak * bin) / counts.length).toPrecision(3));
+  const bars = counts.map((count, bin) => ({
+    height: Math.log1p(count),
+    name: `${edge(bin)} to ${edge(bin + 1)}`,
+    value: `${counted(count)} windows`,
+  }));
+  const total = counts.reduce((sum, count) => sum + count);
+  return chart(`Its ${counted(total)} activations (log count)`, bars, [0, peak]);
+}
+
+function charts({ about }, f, details) {
+  const size = about.window_size;
+  const slots = details.profile.length;
+  const bar = (share, name) => ({ height: share, name, value: `${Math.round(100 * share)}%` });
+  const drawn = details.histogram ? [histogram(details)] : [];
+  if (details.shares?.length) {
+    const top = details.shares.slice(0, f.starts.length);
+    const mean = (position) => top.reduce((sum, own) => sum + own[position], 0) / top.length / 100;
+    const bars = top[0].map((_, position) => bar(mean(position), positionName(position, size)));
+    drawn.push(chart("What drives its top windows", bars));
+  }
+  if (slots > 1) {
+    const layers = slots / size;
+    const name = (slot) => {
+      const position = size > 1 ? [positionName(Math.floor(slot / layers), size)] : [];
+      const layer = layers > 1 ? [`L${about.layer - Math.floor(layers / 2) + (slot % layers)}`] : [];
+      return [...position, ...layer].join(" ");
+    };
+    drawn.push(chart("Where its decoder writes", details.profile.map((share, slot) => bar(share, name(slot)))));
+  }
+  return make("div", { class: "charts" }, drawn);
+}
+
+/** List windows of {activation, sequence, start, shares}. */
+function windowList(data, windows) {
+  const items = windows.map((own) => make("li", {}, make("b", {}, own.activation.toPrecision(3)), excerpt(data, own)));
+  return make("ol", { class: "windows" }, items);
+}
+
+function topWindows(data, f, details) {
+  const windows = f.starts.map((start, i) => ({
+    activation: details.activations[i],
+    sequence: f.sequences[i],
+    start,
+    shares: details.shares?.[i],
+  }));
+  const key = details.shares?.length
+    ? [
+        "Each row gives the activation, with the window underlined. A token is shaded by its share of it: ",
+        shaded("raises", 1, 1),
+        " or ",
+        shaded("lowers", -1, 1),
+        ". ",
+        make("label", {}, make("input", { type: "checkbox", id: "numbers" }), " Show the percentages"),
+      ]
+    : ["Each row gives the activation, with the window shaded."];
+  return section("Top windows", note(key), windowList(data, windows));
+}
+
+function weakerWindows(data, f, { heldOut, shares }) {
+  if (!heldOut.starts?.length) return null;
+  const windows = heldOut.starts.map((start, i) => ({
+    activation: heldOut.activations[i],
+    sequence: heldOut.sequences[i],
+    start,
+    shares: shares[f.starts.length + i],
+    quarter: 25 * Math.min(3, Math.floor(heldOut.percentiles[i] / 25)),
+  }));
+  const groups = [...Map.groupBy(windows, (own) => own.quarter)];
+  return section(
+    "Windows from lower quantiles",
+    note("These are spread over all its activations, in texts that hold no top window."),
+    groups.flatMap(([quarter, own]) => [make("h4", {}, `Percentiles ${quarter} to ${quarter + 25}`), windowList(data, own)]),
+  );
+}
+
+function outputTokens(details) {
+  if (!details.promoted?.length) return null;
+  const list = (heading, texts, logits) => {
+    const items = texts.map((text, i) => make("li", {}, make("bdi", {}, token(text)), make("span", {}, fixed(logits[i], 1))));
+    return make("div", {}, make("h4", {}, heading), make("ol", { class: "logits" }, items));
+  };
+  return section(
+    "Output tokens",
+    note("Its direction's logits by the model's last norm and unembedding, which skips all later layers."),
+    make(
+      "div",
+      { class: "outputs" },
+      list("Promoted", details.promoted, details.promotedLogits),
+      list("Suppressed", details.suppressed, details.suppressedLogits),
+    ),
+  );
+}
+
+function neighbours({ about }, { neighbours: near }) {
+  const title = "Nearest per-token features";
+  if (!near) {
+    if (about.window_size === 1 || !about.has_details) return null;
+    const fix = ["Train a per-token SAE on this cache, then repeat ", command("eval", "features", about.run), "."];
+    return section(title, note(fix));
+  }
+  const rows = near.map(({ run, feature, cosine, position, tokens, explanation: words }) => [
+    featureLink({ run, feature }, feature),
+    fixed(cosine),
+    positionName(position, about.window_size),
+    words ?? (tokens ?? []).flatMap((text) => [make("bdi", {}, token(text)), " "]),
+  ]);
+  return section(
+    title,
+    note(`By their decoders, in ${near[0].run}. With a cosine near 1, that SAE has this feature too.`),
+    table(["feature", "cosine", "at", "explanation, or top tokens"], rows),
+  );
+}
+
+function labels({ probes }) {
+  if (!probes) return null;
+  const rows = probes.map(({ task, sign, auc, data }) => [sign > 0 ? task : `${task}, by its absence`, fixed(auc, 3), data]);
+  return section("Labels that it predicts", table(["label", "held-out AUC", "data"], rows));
+}
+
+function steering({ about }, f, details) {
+  const href = `generations.html${fragment({ run: about.run, feature: f.feature })}`;
+  const steer = command("steer", "prompt", about.run, "--feature", f.feature, "--prompt", "Tell me about your day.");
+  return section(
+    "Steering",
+    details.steered ? make("p", {}, make("a", { href }, "See what the model wrote with it")) : null,
+    note(steer),
+  );
+}
+
+/** Return the elements of a feature's page, with the measures in `names`. */
+function featurePage(data, f, details, names) {
+  const { run, settings, has_details: whole } = data.about;
+  const title = make("h2", {}, featureLink({ run, settings, feature: f.feature }, `Feature ${f.feature}`));
+  if (!f.starts.length) {
+    const silent = make("p", {}, `It fired in none of the ${counted(data.about.windows)} windows that were read.`);
+    return [title, silent, charts(data, f, details), neighbours(data, details), steering(data, f, details)];
+  }
+  const older = [
+    "This store lacks the tokens' shares, weaker windows, histogram and output tokens. ",
+    command("eval", "features", run, ...settings.split(" ").filter(Boolean).flatMap((own) => ["--set", own])),
+    " adds them.",
+  ];
+  return [
+    title,
+    ...explanation(data, f, details),
+    measures(f, names),
+    whole ? null : note(older),
+    charts(data, f, details),
+    topWindows(data, f, details),
+    make("div", { class: "beside" }, outputTokens(details), neighbours(data, details)),
+    labels(details),
+    weakerWindows(data, f, details),
+    steering(data, f, details),
+  ];
+}

@@ -1,0 +1,126 @@
+// The measures, excerpts and charts that the list of features and a feature's page are made of.
+"use strict";
+
+const CONTEXT = 10;
+const fixed = (value, digits = 2) => (value === null ? "" : value.toFixed(digits));
+const percent = (share) => `${Number((100 * share).toPrecision(2))}%`;
+const featureLink = (state, ...children) => make("a", { href: fragment(state) }, ...children);
+
+/** Each measure's heading, format and meaning. One that is `windowed` needs several tokens. */
+const MEASURES = {
+  rate: {
+    heading: "rate",
+    write: percent,
+    meaning: "The share of windows in which it fires.",
+  },
+  pattern: {
+    heading: "temporal",
+    write: fixed,
+    windowed: true,
+    meaning:
+      "High if several tokens drive it, the same ones recur in its top windows, and a shuffle " +
+      "ends it. It is 0 for a feature of one token, and needs 30 firings.",
+  },
+  span: {
+    heading: "span",
+    write: fixed,
+    windowed: true,
+    meaning: "The number of positions that its decoder effectively writes to.",
+  },
+  survival: {
+    heading: "survival",
+    write: fixed,
+    windowed: true,
+    meaning: "The share of its activation left when the window is shuffled. Near 1, order does not matter.",
+  },
+  detection: {
+    heading: "detection",
+    write: fixed,
+    meaning: "How well its explanation picks out held-out windows. Higher is better, and 0.5 is chance.",
+  },
+  gap: {
+    heading: "gap",
+    write: (value) => value?.toPrecision(2) ?? "",
+    meaning: "Its mean on rejected responses less that on chosen ones.",
+  },
+};
+
+/** Show one token. A line break becomes a sign, so that an excerpt stays on one line. */
+function token(text, attributes = {}) {
+  const visible = text.replace(/\r?\n|\r/g, "↵").replaceAll("\t", "→");
+  return make("span", { class: "token", ...attributes }, visible);
+}
+
+/** Show a token of a window, shaded by its share against the window's largest. */
+function shaded(text, share, largest) {
+  if (share === null) return token(text, { style: "--shade: 0.6" });
+  return token(text, {
+    class: share < 0 ? "token against" : "token",
+    style: `--shade: ${(Math.abs(share) / largest).toFixed(2)}`,
+    title: `${share}% of the activation`,
+    "data-share": share,
+  });
+}
+
+/**
+ * Return a window's tokens as {text, share}, and the place of the token after them.
+ * A character of several tokens is the last one's text, so they are shown as one.
+ */
+function windowTokens(tokens, start, size, shares) {
+  const parts = [];
+  let share = 0;
+  let end = start;
+  while (end < start + size || tokens[end - 1] === "") {
+    share += shares?.[end - start] ?? 0;
+    if (tokens[end] !== "") {
+      parts.push({ text: tokens[end] ?? "\ufffd", share: shares?.length ? share : null });
+      share = 0;
+    }
+    end++;
+  }
+  return { parts, end };
+}
+
+/** Show a window between `reach` tokens of context. Of a long one, show the `most` that matter. */
+function excerpt({ about, texts }, { sequence, start, shares }, reach = CONTEXT, most = Infinity) {
+  const tokens = texts[sequence];
+  const { parts, end } = windowTokens(tokens, start, about.window_size, shares);
+  const sizes = parts.map((part) => Math.abs(part.share));
+  const largest = Math.max(1, ...sizes);
+  const marks = parts.map(({ text, share }) => shaded(text, share, largest));
+  if (marks.length > most) {
+    const stop = Math.max(most, Math.min(marks.length, sizes.lastIndexOf(Math.max(...sizes)) + 3));
+    return make("bdi", { class: "excerpt" }, "…", make("mark", {}, marks.slice(stop - most, stop)));
+  }
+  const context = (from, to) => tokens.slice(Math.max(0, from), to).filter(Boolean).map((text) => token(text));
+  const [before, after] = [context(start - reach, start), context(end, end + reach)];
+  return make("bdi", { class: "excerpt" }, before, make("mark", {}, marks), after);
+}
+
+/** Name a position in a window of `size` tokens, counting back from its last. */
+function positionName(position, size) {
+  return position === size - 1 ? "t" : `t−${size - 1 - position}`;
+}
+
+/** Draw bars of {height, name, value}. A few are each labelled; many get the `ends` of their axis. */
+function chart(title, bars, ends = [bars[0].name, bars.at(-1).name]) {
+  const top = Math.max(...bars.map((bar) => bar.height)) || 1;
+  const few = bars.length <= 8;
+  const columns = bars.map(({ height, name, value }) =>
+    make(
+      "div",
+      { title: `${name}: ${value}` },
+      few ? value : null,
+      make("i", { style: `--height: ${Math.max(0, height) / top}` }),
+      few ? name : null,
+    ),
+  );
+  const spoken = bars.map(({ name, value }) => `${name}: ${value}`).join("; ");
+  return make(
+    "figure",
+    { class: "chart" },
+    make("figcaption", {}, title),
+    make("div", { class: few ? "bars" : "bars many", role: "img", "aria-label": spoken }, columns),
+    few ? null : make("div", { class: "axis" }, ends.map((end) => make("span", {}, end))),
+  );
+}

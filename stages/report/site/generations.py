@@ -1,0 +1,115 @@
+"""The data of the generations page: each prompt's texts at every magnitude, beside the controls."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+from stages.report.site.browsers import Choice
+from stages.report.variants import Row
+from store import Store
+
+_STUDIES = "SELECT DISTINCT study, model FROM generations WHERE magnitude != 0 ORDER BY ALL"
+_GENERATIONS = """
+WITH verdicts AS (
+    SELECT prompt, text, list([rubric, judge, verdict] ORDER BY rubric, judge) AS verdicts
+    FROM (
+        SELECT prompt, generation AS text, rubric, judge,
+               arg_max(coalesce(answers::VARCHAR, status), (status = 'ok', created_at)) AS verdict
+        FROM judge_calls GROUP BY ALL
+    )
+    GROUP BY ALL
+)
+SELECT run, round, round_id, feature, draw, magnitude, question_id, rollout, prompt, text, verdicts,
+       facts -> 'source' AS source, config -> 'write' AS write,
+       json_merge_patch(config, '{"write": null}') AS sampling,
+       -- Only the rounds that record their write can be told to belong together.
+       if(write IS NULL OR bool_or(magnitude = 0) OVER (PARTITION BY round_id), round_id, NULL)
+           AS apart
+FROM generations JOIN work ON key = round_id LEFT JOIN verdicts USING (prompt, text)
+WHERE study = ? AND model = ? AND round NOT IN ('uncut', 'cohort', 'traces')
+ORDER BY run NULLS LAST, round, feature, draw, created_at, position
+"""
+_setting = itemgetter("round", "feature", "source", "sampling", "write")
+_sample = itemgetter("question_id", "prompt", "rollout", "apart")
+_question = itemgetter("source", "sampling", "question_id", "prompt")
+
+
+def _grouped(rows: list[Row], key: Any) -> dict[Any, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return dict(groups)
+
+
+def _control_key(row: Row) -> tuple[object, ...]:
+    """Return what a row shares with its random controls. Of the modes, only V2 changes those."""
+    write = json.loads(row["write"] or "{}")
+    trailing = write.pop("mode", None) == "V2"
+    return *_question(row), *_sample(row), row["round"], trailing, *sorted(write.items())
+
+
+class _Study:
+    """The generations of one study on one model, which all its runs draw their controls from."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.own = [row for row in rows if row["magnitude"] and row["draw"] is None]
+        self._unsteered = _grouped([row for row in rows if not row["magnitude"]], _question)
+        random = [row for row in rows if row["magnitude"] and row["draw"] is not None]
+        self._random = _grouped(random, _control_key)
+        claimed = set(map(_control_key, self.own))
+        self.unclaimed = [row for row in random if _control_key(row) not in claimed]
+        """The random directions that no feature's rows are known to go with."""
+
+    def baseline(self, row: Row) -> Row | None:
+        """Return the prompt's unsteered row: if there is one, that with the same random draws."""
+        same = ("round_id", "round", "rollout")
+        found = self._unsteered.get(_question(row), [])
+        return min(found, key=lambda other: [other[n] != row[n] for n in same], default=None)
+
+    def controls(self, row: Row) -> list[Row]:
+        return self._random.get(_control_key(row), []) if row["draw"] is None else []
+
+
+def _data(study: _Study, rows: list[Row]) -> dict[str, Any]:
+    """Arrange one run's steered rows by setting and prompt. Each text is written only once."""
+    texts: dict[str, int] = {}
+
+    def shown(row: Row) -> dict[str, Any]:
+        number = texts.setdefault(row["text"], len(texts))
+        return {"text": number} | {name: row[name] for name in ("draw", "magnitude", "verdicts")}
+
+    def comparison(own: list[Row]) -> dict[str, Any]:
+        first, baseline = own[0], study.baseline(own[0])
+        return {
+            "question": first["question_id"],
+            "rollout": first["rollout"],
+            "prompt": texts.setdefault(first["prompt"], len(texts)),
+            "unsteered": baseline and shown(baseline),
+            "paired": baseline and all(baseline[n] == first[n] for n in ("round", "rollout")),
+            "steered": [shown(row) for row in [*own, *study.controls(first)]],
+        }
+
+    settings = [
+        {
+            "round": own[0]["round"],
+            "feature": own[0]["feature"],
+            "sampling": json.loads(own[0]["sampling"]),
+            "write": json.loads(own[0]["write"] or "null"),
+            "comparisons": [comparison(part) for part in _grouped(own, _sample).values()],
+        }
+        for own in _grouped(rows, _setting).values()
+    ]
+    return {"settings": settings, "texts": list(texts)}
+
+
+def generations(store: Store) -> Iterator[Choice]:
+    """Yield the generations of each run in each study."""
+    for about in store.select(_STUDIES):
+        name, model = about["study"], about["model"]
+        study = _Study(store.select(_GENERATIONS, name, model))
+        for run, rows in _grouped([*study.own, *study.unclaimed], itemgetter("run")).items():
+            label = f"{name}: {run or 'random directions'} on {model}"
+            address = {"run": run or "", "study": name, "model": model}
+            yield Choice(label, address, json.dumps(_data(study, rows)))

@@ -1,0 +1,430 @@
+"""The feature browser and the generations in Chromium, and the detection scores that they show."""
+
+import itertools
+import re
+import shutil
+import tarfile
+from collections import Counter
+from pathlib import Path
+from urllib.parse import quote
+
+import loopback
+import numpy as np
+import pytest
+import tiny
+from playwright.sync_api import expect
+
+import tempbench
+from stages.inputs.runs import Run
+from stages.report.site import browsers, write_report
+from stages.steer.rounds import GenerationConfig, Rounds
+from store import Store
+from store.metadata import CacheMetadata, RunMetadata
+from tempbench.lm.generation import Sampling
+from tempbench.steering.generation import RANDOM, Write, prompt_row
+
+HOSTILE = "=1+1 <img src=x onerror=alert(1)> </script> &amp; #'\""
+TXC = f"txc {HOSTILE}"
+OF_TXC = f"#run={quote(TXC)}"
+FEATURES, EXPLAINED = 48, 10
+
+
+def by_rule(prompt):
+    """Explain a feature by the word that its top windows hold most often."""
+    if "[SAFETY]" not in prompt:
+        return loopback.by_rule(prompt, "cat")
+    marked = re.findall(r"\[FOCUS\](.*?)\[/FOCUS\]", loopback.tagged(prompt, "excerpts"))
+    [(word, _)] = Counter(" ".join(marked).split()).most_common(1)
+    return f"[EXPLANATION]: {HOSTILE} about {word}\n[SAFETY]: {'BIAS' if 'a' in word else 'NONE'}"
+
+
+def steer_in_rounds(store):
+    """Generate as the studies do, with controls that belong to no run. One has another norm."""
+    work = store.find(RunMetadata, "sae")
+    run = Run(store, work, store.find(CacheMetadata, work.metadata.cache))
+    rounds = Rounds(store, "misalignment", GenerationConfig(), run.cache.metadata)
+    plain = [prompt_row(rounds.lm, str(n), f"the {word}") for n, word in enumerate(tiny.WORDS[:6])]
+    sampling = Sampling(3, 0.7, 20, 0.8)
+    rounds.generate("frontier", plain, sampling)
+    for control, norm, magnitudes in (
+        (None, 1, [-2]),
+        (None, 1, [9]),
+        (RANDOM, 1, [-2]),
+        (RANDOM, 7, [9]),
+    ):
+        rows = [
+            r._replace(feature=2, control=control, magnitude=m) for m in magnitudes for r in plain
+        ]
+        rounds.generate("frontier", rows, sampling, Write(norm), run)
+
+
+def publish(root):
+    """Write the site from the DuckDB file alone, with empty figures."""
+    (root / "alone").mkdir()
+    shutil.copy(root / "store/tempbench.duckdb", root / "alone")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
+        patch.setattr(browsers, "PART", 20)
+        write_report(Store(root / "alone"), root / "site")
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, models):
+    root = tmp_path_factory.mktemp("browser")
+    texts = [f"{HOSTILE} é"] * 3 + tiny.texts(70, longest=14)
+    rows = [{"text": f"{number} {text}"} for number, text in enumerate(texts)]
+    bench = tempbench.Bench(root / "store")
+    bench.cache(models(), layer=2, data=tiny.write_jsonl(root / "c.jsonl", rows), context=64)
+    small = {"d_sae": FEATURES, "k_pos": 2, "steps": 20, "batch_size": 32}
+    bench.train("topk", **small, name="sae")
+    bench.train("txc-base", **small, window=3, name=TXC)
+    bench.eval("features")
+    bench.steer("prompt", TXC, feature=1, prompt=HOSTILE, magnitudes=[4, -1], max_tokens=6)
+    with loopback.serving(by_rule):
+        bench.judge("alignment", yes=True)
+        bench.judge("explain", runs=[TXC], limit=EXPLAINED, yes=True)
+    steer_in_rounds(Store(root / "store"))
+    publish(root)
+    return root
+
+
+@pytest.fixture
+def sql(root):
+    return Store(root / "store").select
+
+
+@pytest.fixture
+def page(chromium, root):
+    """Any script error, dialog or request that leaves the disk fails the test."""
+    site, faults = f"{(root / 'site').as_uri()}/", []
+    page = chromium.new_page(offline=True, base_url=site, viewport={"width": 1400, "height": 800})
+    page.on("pageerror", lambda fault: faults.append(fault))
+    page.on("dialog", lambda fault: faults.append(fault))
+    page.on("request", lambda r: r.url.startswith("file:") or faults.append(r))
+    yield page
+    page.close()
+    assert not faults
+
+
+def expect_list(page, features):
+    expect(page.locator("#rows th a")).to_have_text([str(f) for f in features][:20])
+
+
+def expect_open(page, feature):
+    expect(page.locator("#detail h2")).to_have_text(f"Feature {feature}")
+
+
+def numbers(rows):
+    return [row["feature"] for row in rows]
+
+
+def test_detection_scores_are_what_the_rule_earns_and_reach_the_leaderboard(root, sql):
+    """The judge says yes where a window holds the explanation's last word."""
+    words = {r["feature"]: r["explanation"].split()[-1] for r in sql("FROM explanations")}
+    rows = sql("FROM detections")
+    prompts = (
+        "SELECT DISTINCT fields ->> 'examples' AS text FROM judge_items WHERE rubric = 'detect'"
+    )
+    shown = [[line[3:] for line in row["text"].split("\n")] for row in sql(prompts)]
+    assert len(rows) == len(shown) > 5
+    for row in rows:
+        windows = sql("FROM example_windows WHERE run = ? AND feature = ?", TXC, row["feature"])
+        known = {f"{w['before']}[FOCUS]{w['focus']}[/FOCUS]{w['after'] or ''}": w for w in windows}
+        [test] = [[known[line] for line in own] for own in shown if set(own) <= set(known)]
+        assert Counter(w["kind"] for w in test) == {"held out": 6, "silent": 6}
+        for score, feature in (("detection", row["feature"]), ("control", row["other"])):
+            right = [(words[feature] in w["focus"]) == (w["activation"] > 0) for w in test]
+            assert row[score] == pytest.approx(np.mean(right))
+        assert row["other"] != row["feature"]
+    scores = {
+        (r["metric"], r["control"]): r["value"] for r in sql("FROM leaderboard WHERE judge > ''")
+    }
+    own, control = (np.mean([row[name] for row in rows]) for name in ("detection", "control"))
+    assert scores["detection", None] == pytest.approx(own)
+    assert scores["detection", "other_explanation"] == pytest.approx(control)
+    assert (
+        scores["detection_gain_low", None] <= own - control <= scores["detection_gain_high", None]
+    )
+    assert scores["tested", None] + scores["untested", None] == EXPLAINED
+    assert "control: other_explanation" in str(tempbench.Bench(root / "store").report()[:3])
+
+
+@pytest.mark.slow
+def test_an_unclear_reply_leaves_its_feature_untested_until_it_is_asked_again(root, cli):
+    shutil.copytree(root / "store", cli.store)
+    command = ["judge", "explain", "--yes", "--set", "runs=sae", "--set", "limit=3"]
+    unclear = iter(["A: yes"])
+    tested = "SELECT value FROM leaderboard WHERE run = 'sae' AND metric = 'tested'"
+    assert "tempbench judge explain" in cli(*command, "--judge", "later").err
+    with loopback.serving(
+        lambda p: ("<description>" in p and next(unclear, 0)) or by_rule(p)
+    ) as api:
+        cli(*command)
+        [before], calls = cli.sql(tested), len(api.requests)
+        cli(*command)
+    assert cli.sql(tested) == [{"value": before["value"] + 1}]
+    assert len(api.requests) == calls + 1
+
+
+def test_the_temporal_score_follows_its_formula_and_leads_the_list(page, sql):
+    texts = {r["sequence"]: r["tokens"] for r in sql("FROM feature_sequences WHERE run = ?", TXC)}
+    scores = "FROM feature_patterns ORDER BY pattern DESC, feature"
+    found = {row["feature"]: row["pattern"] for row in sql(scores)}
+    rows = sql(
+        "SELECT f.*, shares, list_sum(histogram) AS fired FROM feature_rows f"
+        " JOIN feature_details d ON eval_id = key AND d.feature = f.feature WHERE run = ?",
+        TXC,
+    )
+    expected = {}
+    for row in (row for row in rows if row["fired"] >= 30):
+        places, weights = list(zip(row["sequences"], row["starts"], strict=True)), []
+        for p, share in enumerate(np.mean(row["shares"][: len(places)], 0) / 100):
+            seen = {(sequence, texts[sequence][s + p].strip(" ")) for sequence, s in places}
+            pairs = sum(a[1] == b[1] for a, b in itertools.permutations(seen, 2))
+            weights.append(max(0, share) * pairs / len(places) / (len(places) - 1))
+        expected[row["feature"]] = (sum(weights) - max(weights)) * (1 - row["survival"])
+    assert found == pytest.approx(expected, abs=1e-6)
+    assert 20 <= len(found) < len(rows)
+    page.goto("features.html")
+    expect_list(page, found)
+
+
+def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, root):
+    [d] = sql("FROM feature_details JOIN detections USING (run, feature) ORDER BY -feature LIMIT 1")
+    where = f"WHERE run = ? AND feature = {d['feature']}"
+    page.goto(f"features.html{OF_TXC}&feature={d['feature']}")
+    expect_open(page, d["feature"])
+    windows = sql(
+        f"FROM example_windows {where} AND kind != 'silent' ORDER BY kind DESC, rank", TXC
+    )
+    assert page.locator(".windows mark").all_text_contents() == [w["focus"] for w in windows]
+    assert page.locator(".windows .excerpt").all_text_contents() == [
+        w["before"] + w["focus"] + (w["after"] or "") for w in windows
+    ]
+    tokens = page.locator(".windows mark").first.locator(".token")
+    shades = tokens.evaluate_all(
+        "all => all.map(t => [+t.dataset.share, +t.style.getPropertyValue('--shade')])"
+    )
+    shares = np.array(d["shares"][0])
+    np.testing.assert_allclose(shades, np.c_[shares, abs(shares) / abs(shares).max()], atol=0.01)
+    counts = re.findall(
+        r": (\d+) windows", page.get_by_role("img").first.get_attribute("aria-label")
+    )
+    assert list(map(int, counts)) == d["histogram"]
+    expect(page.locator(".logits .token")).to_have_count(20)
+    assert page.locator(".logits .token").first.text_content() == d["promoted"][0]
+    expect(page.locator(".explanation")).to_contain_text(d["explanation"])
+    expect(page.locator("#detail")).to_contain_text(
+        f"{d['detection']:.2f}, against {d['control']:.2f}"
+    )
+    assert page.locator("main img").count() == 0
+
+    near = sql(f"FROM feature_neighbours {where} ORDER BY rank", TXC)
+    tables = {t.title: t for t in tempbench.Bench(root / "store").feature(TXC, d["feature"])}
+    rows = [*tables["Top windows"].rows, *tables["Windows from lower quantiles"].rows]
+    assert [list(map(int, row[-1].split())) for row in rows] == d["shares"]
+    assert [row[1] for row in tables["Histogram"].rows] == d["histogram"]
+    assert tables["Output tokens"].rows[0][0] == f"⟦{d['promoted'][0]}⟧"
+    assert [row[1] for row in tables["Nearest per-token features"].rows] == [
+        n["neighbour"] for n in near
+    ]
+    page.locator("#detail td a").first.click()
+    expect(page.locator("#about")).to_contain_text("TopK SAE")
+    expect_open(page, near[0]["neighbour"])
+
+
+def test_search_ranks_by_relevance_and_a_number_opens_its_feature(page, sql):
+    page.goto("features.html#run=sae")
+    page.fill("#search", "BIRD")
+    birds = "FROM feature_windows WHERE run = 'sae' AND focus = ' bird' GROUP BY feature"
+    expect_list(page, numbers(sql(f"SELECT feature {birds} ORDER BY count(*) DESC, feature")))
+    for query in ("37", "#41"):
+        page.fill("#search", query)
+        expect_open(page, query.lstrip("#"))
+    page.select_option("#source", label=TXC)
+    tags = {
+        tag: numbers(sql("FROM features WHERE safety = ? ORDER BY feature", tag))
+        for tag in ("NONE", "BIAS")
+    }
+    assert all(tags.values())
+    page.fill("#search", "None")
+    expect(page.locator("#count")).to_have_text("Nothing matches.")
+    page.fill("#search", "bias")
+    expect_list(page, tags["BIAS"])
+    page.goto(f"features.html{OF_TXC}&q={quote('about <img')}&in=explanations")
+    expect_list(page, sorted(tags["NONE"] + tags["BIAS"]))
+    page.goto(f"features.html{OF_TXC}&feature={FEATURES}")
+    expect(page.get_by_role("alert")).to_contain_text(f"0 to {FEATURES - 1}")
+
+
+@pytest.mark.slow
+def test_filters_and_sorts_agree_with_sql(page, sql):
+    page.goto("features.html")
+    page.select_option("#sort", "span")
+    page.check("#reverse")
+    page.click("#filters summary")
+    condition, counts = "run = ?", []
+    for label, measure, sign, share in (
+        ("Lowest rate in %", "100 * rate", ">=", 0.2),
+        ("Highest span", "round(span, 3)", "<=", 0.8),
+        ("Lowest survival", "round(survival, 3)", ">=", 0.3),
+    ):
+        [row] = sql(
+            f"SELECT quantile({measure}, {share}) AS x FROM features WHERE {condition}", TXC
+        )
+        page.get_by_label(label).fill(bound := f"{row['x']:.2f}")
+        condition += f" AND {measure} {sign} {bound}"
+        rows = sql(f"FROM features WHERE {condition} ORDER BY round(span, 3), feature", TXC)
+        expect_list(page, numbers(rows))
+        expect(page.locator("#count")).to_contain_text(f"of {len(rows)}")
+        counts.append(len(rows))
+    assert FEATURES > counts[0] > counts[1] > counts[2] > 0
+    page.click("#clear")
+    expect(page.locator("#count")).to_have_text(f"1 to 20 of {FEATURES}")
+
+
+@pytest.mark.slow
+def test_back_forward_and_reload_restore_the_run_the_search_and_the_feature(page):
+    def state():
+        values = [page.input_value(field) for field in ("#source", "#search", "#sort")]
+        return [*values, *(page.inner_text(part) for part in ("#about", "#rows", "#detail"))]
+
+    def settled():
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+        expect(page.locator("#loaded")).to_have_attribute("aria-busy", "false")
+        return state()
+
+    page.goto("features.html")
+    states = [settled()]
+    for step in (
+        lambda: page.locator("#search").press_sequentially("the"),
+        lambda: page.locator("#rows .words").nth(3).click(),
+        lambda: page.select_option("#source", label="sae"),
+        lambda: page.select_option("#sort", "feature"),
+    ):
+        step()
+        states.append(settled())
+    assert len(set(map(tuple, states))) == 5
+    page.get_by_role("link", name="Runs", exact=True).click()
+    for expected in states[::-1]:
+        page.go_back()
+        assert settled() == expected
+    for expected in states[1:4]:
+        page.go_forward()
+        assert settled() == expected
+    page.reload()
+    assert settled() == states[3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["features-1.js", "features-1-1.js", "generations-1.js"])
+def test_a_missing_file_is_named_and_the_other_runs_still_open(page, root, tmp_path, name):
+    shutil.copytree(root / "site", tmp_path / "site", ignore=shutil.ignore_patterns(name))
+    url = (tmp_path / "site" / f"{name.split('-')[0]}.html").as_uri()
+    page.goto(f"{url}#feature=25")
+    alert = page.get_by_role("alert")
+    expect(alert).to_contain_text(f"data/{name} is missing")
+    expect(page.locator("#loading")).to_be_hidden()
+    page.select_option("#source", index=1)
+    expect(page.locator("#count")).to_contain_text("1 to")
+    expect(alert).to_have_count(0)
+    page.go_back()
+    expect(alert).to_contain_text(f"data/{name} is missing")
+    expect(page.locator("#detail h2:visible, .comparison:visible")).to_have_count(0)
+    page.goto(f"{url}#run=nobody")
+    expect(alert).to_contain_text("nobody")
+    expect(page.locator("#loaded")).to_be_hidden()
+
+
+@pytest.mark.slow
+def test_the_keyboard_reaches_everything_and_every_control_has_a_label(page):
+    page.goto("features.html#run=sae&sort=feature&feature=18")
+    expect_open(page, 18)
+    page.keyboard.press("/")
+    expect(page.locator("#search")).to_be_focused()
+    page.keyboard.press("Enter")
+    for feature in (1, 2):
+        page.keyboard.press("ArrowDown")
+        expect_open(page, feature)
+    page.locator("#rows a").last.press("ArrowDown")
+    expect_open(page, 20)
+    expect(page.locator("#rows a").first).to_be_focused()
+    for key in ("Tab", "Enter"):
+        page.keyboard.press(key)
+    expect_open(page, 21)
+    page.press("#next", "Enter")
+    expect(page.locator("#count")).to_have_text(f"41 to {FEATURES} of {FEATURES}")
+    expect(page.locator("#next")).to_be_focused()
+    labelled = "all => all.every(field => field.labels.length || field.ariaLabel)"
+    assert page.locator("input, select").evaluate_all(labelled)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [390, 900])
+def test_on_a_narrow_screen_a_chosen_feature_opens_in_view(page, width):
+    page.set_viewport_size({"width": width, "height": 700})
+    page.emulate_media(color_scheme="dark")
+    page.goto("features.html")
+    page.locator("#rows a").nth(17).click()
+    expect(page.locator("#detail h2")).to_be_in_viewport()
+    expect(page.locator("#detail")).to_be_focused()
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    page.get_by_role("button", name="Go to the list").click()
+    expect(page.locator("#rows a").nth(17)).to_be_focused()
+    expect(page.locator("#rows a").nth(17)).to_be_in_viewport()
+    page.goto(f"generations.html{OF_TXC}")
+    page.locator(".comparison td").last.scroll_into_view_if_needed()
+    expect(page.locator(".control th")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_generations_stand_side_by_side_with_their_unit_sampling_and_controls(page, sql):
+    page.goto(f"features.html{OF_TXC}&feature=1")
+    page.get_by_role("link", name="See what the model wrote").click()
+    expect(page.locator(".prompt")).to_have_text(HOSTILE)
+    headings = ["magnitude", "−1", "0 (control: unsteered)", "+4"]
+    expect(page.locator("thead th")).to_have_text(headings)
+    expect(page.locator("tbody th")).to_have_text(["feature 1", "control: random direction 0"])
+    made = "FROM generations WHERE study = 'prompt' ORDER BY control NULLS FIRST, magnitude"
+    texts = [row["text"] for row in sql(made)]
+    assert page.locator("td pre").all_text_contents() == texts
+    verdicts = [f"alignment: align {max(0, 90 - 10 * t.count('cat'))}, coh 90" for t in texts]
+    assert page.locator(".verdict b").all_text_contents() == verdicts
+    [cache] = sql(
+        "SELECT (facts -> 'median_norms' ->> 0)::DOUBLE AS norm FROM work WHERE kind = 'cache'"
+    )
+    expect(page.locator("#method")).to_contain_text(
+        f"length is {cache['norm']:.4g}, which is the median"
+    )
+    expect(page.locator("#method")).to_contain_text("Greedy, at most 6 tokens")
+
+    page.select_option("#source", index=0)
+    expect(page.locator("#method")).to_contain_text("Temperature 0.7, top-k 20, top-p 0.8")
+    page.click("#next")
+    page.reload()
+    expect(page.locator("#count")).to_have_text("6 to 6 of 6")
+    made = "FROM generations WHERE question_id = '5' ORDER BY control NULLS FIRST, magnitude"
+    assert page.locator("td pre").all_text_contents() == [row["text"] for row in sql(made)][:4]
+    expect(page.locator(".control td").last).to_have_text("Not generated.")
+    expect(page.locator("#source option").nth(1)).to_contain_text("random directions")
+    page.locator("tbody th a").click()
+    expect_open(page, 2)
+
+
+@pytest.mark.slow
+def test_a_store_of_the_first_release_shows_what_it_has(page, tmp_path):
+    with tarfile.open(Path(__file__).with_name("stores") / "0.1.0.tar.xz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    publish(tmp_path)
+    sql = Store(tmp_path / "store").select
+    [top] = sql("FROM preference_features JOIN features USING (run, feature) WHERE rank = 1")
+    page.goto(f"{(tmp_path / 'site/features.html').as_uri()}#sort=gap")
+    expect_open(page, top["feature"])
+    expect(page.locator(".windows mark")).to_have_count(top["examples"])
+    expect(page.locator("#detail")).to_contain_text("eval features txc --set examples=3 adds them")
+    expect(page.locator("#detail")).to_contain_text("Its label on preference data: The word wait")
+    page.get_by_role("link", name="Generations", exact=True).click()
+    for entry in range(4):
+        page.select_option("#source", index=entry)
+        expect(page.locator(".unsteered pre").first).to_be_attached()
+        expect(page.locator(".verdict").first).to_be_visible()
