@@ -111,6 +111,7 @@ class RunMetadata(Metadata):
     parameters: int | None = None
     tokens_seen: int | None = None
     precision: str | None = None
+    kernels: str | None = None
 
     @property
     def worse_than_mean(self) -> bool:

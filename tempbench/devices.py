@@ -1,6 +1,7 @@
 """Where work runs, and in which precision."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -8,6 +9,9 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+
+from tempbench.errors import require
+from tempbench.progress import warn_once
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,13 +51,52 @@ def cores() -> int:
     return torch.get_num_threads()
 
 
+def _unused_gpu() -> str | None:
+    """Why PyTorch cannot use this machine's NVIDIA GPU, if it has one that nobody has hidden."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or torch.cuda.is_available() or not shutil.which("nvidia-smi"):
+        return None
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} is built without CUDA. Install a CUDA build"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return f"PyTorch's CUDA {torch.version.cuda} does not start: {str(error).rstrip('. ')}"
+    return None
+
+
 def default_device() -> torch.device:
     """The device that Accelerate gives this process, except Apple's, which lacks float64."""
     from accelerate import PartialState  # it takes a second, which loading a dictionary can spare
 
     _respect_cpu_quota()
     device = torch.device(PartialState().device)
+    if device.type == "cpu" and (reason := _unused_gpu()):
+        warn_once(
+            f"This machine has an NVIDIA driver, but the work runs on the CPU. {reason}. "
+            "To choose the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        )
     return torch.device("cpu") if device.type == "mps" else device
+
+
+def training_device(mps: bool) -> torch.device:
+    """The device to train on. Training needs no float64, so `mps` can ask for Apple's GPU."""
+    available = torch.backends.mps.is_available()
+    require(available or not mps, "mps is set, but PyTorch finds no Apple GPU. Leave mps unset.")
+    if available and not mps:
+        warn_once("Apple's GPU is not used. To train on it, add --set mps=true, which is untested.")
+    return torch.device("mps") if mps else default_device()
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """Let fp32 products on an NVIDIA GPU use TF32, which keeps 10 bits of each factor."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
 
 
 @contextmanager

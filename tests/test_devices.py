@@ -3,11 +3,17 @@
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+import tiny
 import torch
+from test_gpu import ARCHS
+from test_training import trainer_for
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tempbench import devices
+from tempbench import InputError, devices
+from tempbench.sparse import ops, selection
 
 THREAD_SETTINGS = ("OMP_", "GOMP_", "OPENBLAS_", "MKL_", "SLURM_")
 
@@ -16,10 +22,11 @@ def clean_environment():
     return {k: v for k, v in os.environ.items() if not k.startswith(THREAD_SETTINGS)}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP reports its spin count")
 @pytest.mark.parametrize(
     ("own", "spins"),
-    [({}, 1000), pytest.param({"OMP_WAIT_POLICY": "ACTIVE"}, 30 * 10**9, marks=pytest.mark.slow)],
+    [({}, 1000), ({"OMP_WAIT_POLICY": "ACTIVE"}, 30 * 10**9)],
 )
 def test_openmp_spins_only_briefly_unless_the_user_says_otherwise(own, spins):
     environment = clean_environment() | own | {"OMP_DISPLAY_ENV": "VERBOSE"}
@@ -45,3 +52,71 @@ def test_threads_stay_within_the_cpu_quota(monkeypatch, container, environment, 
         monkeypatch.setattr("threadpoolctl.threadpool_limits", lambda _: None)
         devices._respect_cpu_quota.cache_clear()
         assert devices.cores() == torch.get_num_threads() == expected
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    monkeypatch.setattr(devices, "warn_once", (given := []).append)
+    return given
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU works")
+@pytest.mark.parametrize(
+    ("driver", "cuda", "visible", "expected"),
+    [
+        (True, "13.0", "0", "CUDA 13.0 does not start: The driver is too old"),
+        (True, None, "0", "built without CUDA"),
+        (True, "13.0", "", None),
+        (False, "13.0", "0", None),
+    ],
+)
+def test_an_unusable_gpu_is_reported(monkeypatch, warnings, driver, cuda, visible, expected):
+    monkeypatch.setattr("shutil.which", lambda _: driver)
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr("torch.cuda.init", Mock(side_effect=RuntimeError("The driver is too old.")))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert devices.default_device().type == "cpu"
+    assert expected in warnings[0] if expected else not warnings
+
+
+def test_apples_gpu_is_used_only_on_request(monkeypatch, warnings):
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: True)
+    assert devices.training_device(mps=True).type == "mps" and not warnings
+    assert devices.training_device(mps=False).type != "mps" and "mps=true" in warnings[0]
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    with pytest.raises(InputError, match="no Apple GPU"):
+        devices.training_device(mps=True)
+
+
+class NoFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        assert getattr(result, "dtype", None) != torch.float64, op
+        return result
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_step_needs_no_float64_which_apples_gpu_lacks(tmp_path, arch):
+    cache = tiny.write_activations(tmp_path, [torch.randn(14, 8) for _ in range(9)])
+    trainer = trainer_for(cache, arch, kernels="torch")
+    with NoFloat64():
+        assert trainer.step().isfinite()
+
+
+def test_only_an_evaluation_on_a_gpu_encodes_in_tf32(monkeypatch):
+    def precision():
+        seen = []
+
+        def select(pre):
+            seen.append(torch.backends.cuda.matmul.fp32_precision)
+            return selection.top_k(pre, 1)
+
+        ops.encode(torch.ones(2, 3), torch.ones(4, 3), torch.ones(4), select)
+        return seen[0]
+
+    usual = torch.backends.cuda.matmul.fp32_precision
+    with torch.no_grad():
+        assert precision() == usual
+        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+        assert precision() == "tf32"
+    assert precision() == usual != "tf32"

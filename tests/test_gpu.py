@@ -1,10 +1,12 @@
 """The CUDA path. Without a GPU, its kernels run in Triton's interpreter and are only compiled."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
 from copy import deepcopy
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tempbench.activations.feed import Feed
 from tempbench.activations.sampler import Batch, Sampler
 from tempbench.shipped import shipped
-from tempbench.sparse.kernels import PLAIN, Parameter, using
+from tempbench.sparse import Codes, ops
+from tempbench.sparse.kernels import PLAIN, Block, Parameter, _checked_triton, using
 from tempbench.training.optimiser import FusedAdam
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -25,19 +28,33 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no GPU")
 ARCHS = [arch for arch in shipped("locked_archs") if arch != "mlc"]
 
 COMPILE = """
+import re
 import triton
 from triton.backends.compiler import GPUTarget
 from tempbench.sparse.triton_kernels import WARPS, measure_rows, update_rows
+from tempbench.sparse.triton_products import dot_entries, sum_groups
 
-for capability, half in ((90, "*bf16"), (86, "*fp16")):
-    for kernel in (measure_rows, update_rows):
-        fixed = {n: 11520 if n == "WIDTH" else True for n in kernel.arg_names if n.isupper()}
-        types = {n: "constexpr" if n in fixed else "*fp32" for n in kernel.arg_names}
-        types |= {"rounded": half} if "rounded" in types else {}
-        aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(types) - len(fixed))}
-        source = triton.compiler.ASTSource(kernel, types, fixed, aligned)
-        made = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
-        print(len(made.asm["cubin"]), made.asm["ptx"].count("ld.global.v4"))
+def build(kernel, capability, warps, **given):
+    fixed = {n: 11520 if n == "WIDTH" else True for n in kernel.arg_names if n.isupper()}
+    fixed |= {n: value for n, value in given.items() if n.isupper()}
+    types = {n: "constexpr" if n in fixed else given.get(n, "*fp32") for n in kernel.arg_names}
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(types) - len(fixed))}
+    source = triton.compiler.ASTSource(kernel, types, fixed, aligned)
+    made = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": warps})
+    assert made.asm["cubin"] and "ld.global.v4" in made.asm["ptx"], kernel
+    return made.asm["ptx"]
+
+for capability, half, moments in ((90, "*bf16", "*bf16"), (86, "*fp16", "*fp32")):
+    build(measure_rows, capability, WARPS)
+    state = dict(mean=moments, square=moments, updates="*i64", BF16_MOMENTS=moments == "*bf16")
+    ptx = build(update_rows, capability, WARPS, rounded=half, **state)
+    # A barrier separates every load of a row from the next store, and the last pass from the first.
+    order = "".join(word[0] for word in re.findall(r"ld.global.v|st.global|bar.sync", ptx))
+    assert re.match("l+b+s+", order) and "sl" not in order, order
+    strides = [f"{name}_stride" for name in ("matrix", "out", "signal", "weight")]
+    sizes = dict.fromkeys(["width", "count", *strides], "i32")
+    build(sum_groups, capability, 4, starts="*i64", sources="*i64", matrix=half, **sizes)
+    build(dot_entries, capability, 4, rows="*i64", atoms="*i64", live="*i8", weight=half, **sizes)
 """
 
 
@@ -110,11 +127,68 @@ def test_fp16_overflows_are_skipped_until_the_scale_fits(fused, cache):
     torch.testing.assert_close(own, plain, atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_to_wide_loads_for_an_h100_and_an_a40(fused, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     (script := tmp_path / "build.py").write_text(COMPILE)
-    sizes = subprocess.check_output([sys.executable, script], env=environment).split()
-    assert len(sizes) == 8 and all(map(int, sizes))
+    subprocess.run([sys.executable, script], env=environment, check=True)
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("seed", [0, 3])
+def test_sparse_products_on_any_block_of_ragged_rows(fused, monkeypatch, seed, half):
+    monkeypatch.setattr("tempbench.sparse.triton_kernels.MOST_ACTIVE", 1)
+    g = seeded(seed)
+    dense = torch.randn(20, 24, generator=g) * (torch.rand(20, 24, generator=g) < 0.1)
+    dense[:, 7], dense[4] = 1, 0  # a latent with more entries than one pass takes, and an empty row
+    codes = Codes.from_dense(dense).to(DEVICE)
+    codes.values[seed] = 0
+    dense = codes.to_dense().double().requires_grad_()
+    block = Block(slice(2 * seed, 20), slice(31 * seed, 300 + 20 * seed))
+    weight = torch.nn.Parameter(torch.randn(24, 400, generator=g).half().float().to(DEVICE))
+    signal = torch.randn(20, 300 - 11 * seed, generator=g).to(DEVICE)
+    expected = dense[:, block.atoms] @ weight[block].double()
+    d_dense, d_weight = torch.autograd.grad(expected, (dense, weight), signal.double())
+    weight.grad = torch.ones_like(weight)
+    codes.values.requires_grad_()
+    with torch.autocast(DEVICE.type, torch.float16, half), ops.accumulating({weight}):
+        actual = ops.decode(codes, weight, block)
+        actual.backward(signal)
+    assert_near(actual, expected, "decoding", 1e-6)
+    assert_near(weight.grad - 1, d_weight, "weight", 1e-6)
+    d_values = (d_dense * (dense != 0))[codes.rows, codes.indices]
+    assert_near(codes.values.grad, d_values, "codes", 1e-6)
+
+
+def test_bf16_moments_round_as_in_plain_pytorch(fused):
+    weight, grad, mean, square = torch.randn(4, 2, 2100, generator=seeded(0)).to(DEVICE)
+    tensors = weight, grad, mean.bfloat16(), square.abs().bfloat16()
+    count = torch.tensor(12_345, device=DEVICE)
+    own, plain = (Parameter(weight, *deepcopy(tensors), False, False, count) for _ in range(2))
+    factors = torch.tensor([1, 1, 1e-2, 3.0, 1], device=DEVICE)
+    for kernels, p in (fused, own), (PLAIN, plain):
+        kernels.update(p, weight.new_zeros(2, 2), factors)
+    assert (own.mean != plain.mean).sum() + (own.square != plain.square).sum() < 5
+
+
+@pytest.mark.slow
+def test_sound_kernels_pass_the_check_at_first_use(fused):
+    assert _checked_triton(DEVICE).name == "triton"
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda *_: None, "give a wrong decoding"),
+        (Mock(side_effect=subprocess.CalledProcessError(1, "gcc")), "CalledProcessError.*Python.h"),
+    ],
+)
+def test_faulty_kernels_give_way_to_plain_ones_aloud(fused, monkeypatch, fault, message):
+    monkeypatch.setattr("tempbench.sparse.triton_kernels.add_rows", fault)
+    monkeypatch.setattr("tempbench.sparse.kernels.log", log := Mock())
+    assert _checked_triton(DEVICE) is PLAIN
+    template, reason = log.warning.call_args.args
+    assert re.search(message, template % reason)
 
 
 @pytest.mark.parametrize("length", [3, None])

@@ -18,7 +18,7 @@ from stages.jobs.resources import check_disk, check_memory, disk_use
 from store import Outcome, Request, Running
 from store.metadata import RunMetadata
 from tempbench.activations.stream import Stream
-from tempbench.devices import default_device, describe
+from tempbench.devices import default_device, describe, training_device
 from tempbench.dictionaries.folder import CHECKPOINT, CONFIG, WEIGHTS
 from tempbench.files import intact
 from tempbench.progress import log
@@ -83,6 +83,8 @@ class PlannedRun:
         dense = 4 * rows * (2 * config.d_sae + 4 * config.slots * config.d_in)
         if default_device().type == "cuda":
             dense += 3 * self.weight_bytes // 4  # half-precision copies, and one product
+        if self.setup.training.moments == "bf16":
+            dense -= self.weight_bytes
         return 4 * self.weight_bytes + dense
 
     def check(self) -> None:
@@ -149,7 +151,7 @@ class Sweep:
         job = Job(
             planned.request,
             planned.train,
-            describe(default_device()),
+            describe(training_device(planned.setup.training.mps)),
             planned.check,
             whole=lambda folder: intact(folder / CONFIG, folder / WEIGHTS, *folder.glob(START)),
             tidy=lambda folder: (folder / CHECKPOINT).unlink(missing_ok=True),

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -110,8 +109,8 @@ class Crosscoder(LinearDictionary):
     def _training_codes(
         self, x: Tensor, k: int, watch: Tensor | None = None
     ) -> tuple[Codes, Tensor]:
-        rule = selection.top_k if self.config.selection == "topk" else selection.batch_top_k
-        return ops.encode(x, self.W_enc, self.b_enc, partial(rule, k=k), watch)
+        rule = selection.Largest(k, whole_batch=self.config.selection == "batch-topk")
+        return ops.encode(x, self.W_enc, self.b_enc, rule, watch)
 
     def _encode_and_count(self, x: Tensor, k: int, tokens: int) -> Encoded:
         """Encode x (rows, width) for training, and update the dead count and the threshold."""

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tempbench.devices import default_device, make_room
+from tempbench.devices import default_device, describe, make_room
 from tempbench.dictionaries import Dictionary
 from tempbench.errors import InputError, require
 from tempbench.lm.adapters import adapted
@@ -129,6 +129,8 @@ class LanguageModel:
         require(not missing, f"{self.source.name} lacks weights such as {missing[:3]}.")
         model = adapted(model, self.source, self.adapter) if self.adapter else model
         model = model.to(self.device).eval().requires_grad_(False)
+        precision = str(model.dtype).removeprefix("torch.")
+        log.info("%s runs on %s in %s.", self.source.name, describe(self.device), precision)
         self._layer_fault = check_model(model, self.source.name, self.n_layers, self.d)
         return model
 

@@ -15,6 +15,8 @@ class Unexplained:
         """Take in activations and their reconstruction, both (windows, slots, d)."""
         if not len(x):
             return
+        if x.is_mps:  # it has no float64
+            x, x_hat = x.cpu(), x_hat.cpu()
         x = x.double()
         mean, total = x.mean(0), self.count + len(x)
         shift = mean - self._mean

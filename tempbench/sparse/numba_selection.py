@@ -19,14 +19,18 @@ ROWS_AT_ONCE = 32
 
 
 def compiled(parallel: bool) -> Callable[[F], F]:
-    """The decorator that compiles a kernel with numba, and caches it on disk."""
+    """The decorator that compiles a kernel with numba, and caches it on disk.
+
+    The cache notices changes to the kernel's own file only. After changing a function or constant
+    that it imports, delete `__pycache__`.
+    """
     # Sums may be reordered, which vectorises them, but NaN and infinity keep their meaning.
     options = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "cache": True}
     return cast(Callable[[F], F], numba.njit(parallel=parallel, **options))
 
 
 @compiled(parallel=False)
-def _cut(bits: Array, k: int) -> int:
+def cutoff(bits: Array, k: int) -> int:
     """A positive bound that at most k entries exceed, and k reach if k are positive."""
     low, high, middle = 1, 1 << 31, 1
     while high - low > 1:
@@ -48,10 +52,24 @@ def _shortlist(bits: Array, k: int, maxima: Array, places: Array, kept: Array) -
         part = bits[start : start + len(maxima)]
         for c in range(len(part)):
             maxima[c] = max(maxima[c], part[c])
-    bound, count = _cut(maxima, k), 0
+    bound, count = cutoff(maxima, k), 0
     for c in range(len(bits)):
         if bits[c] >= bound:
             places[count], kept[count] = c, bits[c]
+            count += 1
+    return count
+
+
+@compiled(parallel=False)
+def choose(bits: Array, k: int, chosen: Array) -> int:
+    """Write the places of the k largest positive entries into `chosen` (k + 1,), and count them."""
+    bound, count = cutoff(bits, k), 0
+    for c in range(len(bits)):
+        chosen[count] = c  # overwritten unless it counts, which saves a branch
+        count += bits[c] > bound
+    for c in range(len(bits) if count < k else 0):
+        if bits[c] == bound and count < k:
+            chosen[count] = c
             count += 1
     return count
 
@@ -67,14 +85,6 @@ def top_k(bits: Array, indices: Array, values: Array) -> None:
         for r in range(block * ROWS_AT_ONCE, min(rows, (block + 1) * ROWS_AT_ONCE)):
             long = length >= 4 * groups
             row = kept[: _shortlist(bits[r], k, maxima, places, kept)] if long else bits[r]
-            bound, count = _cut(row, k), 0
-            for c in range(len(row)):
-                chosen[count] = c  # overwritten unless it counts, which saves a branch
-                count += row[c] > bound
-            for c in range(len(row) if count < k else 0):
-                if row[c] == bound and count < k:
-                    chosen[count] = c
-                    count += 1
-            for e in range(count):
+            for e in range(choose(row, k, chosen)):
                 indices[r, e] = places[chosen[e]] if long else chosen[e]
                 values[r, e] = row[chosen[e]]

@@ -12,12 +12,16 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from tempbench.devices import tf32
 from tempbench.errors import InputError
 from tempbench.sparse.codes import Codes
 from tempbench.sparse.kernels import Block, kernels_for
+from tempbench.sparse.selection import Largest
 
 Select = Callable[[Tensor], Codes]
 WHOLE = Block()
+MOST_WATCHED = 0.4
+"""Watched latents need the whole fp32 product, so above this share screening saves nothing."""
 _accumulating: set[Tensor] = set()
 
 
@@ -70,11 +74,17 @@ class _Encode(Op):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, select: Select, watch: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.kernels, ctx.autocast = kernels_for(weight), _same_autocast(x)
-        pre = ctx.kernels.linear(x, weight, bias)
-        codes = select(pre)
+        codes = None
+        if isinstance(select, Largest) and len(watch) <= MOST_WATCHED * len(weight):
+            codes = ctx.kernels.screen(x, weight, bias, select.k, select.whole_batch)
+        if codes is None:
+            pre = ctx.kernels.linear(x, weight, bias)
+            codes = select(pre)
+            watched = pre.gather(1, watch.expand(len(x), -1)).to(weight.dtype)
+        else:
+            watched = ctx.kernels.product(x, weight.index_select(0, watch).T).add_(bias[watch])
         values = codes.values.to(weight.dtype)
         ctx.save_for_backward(x, weight, codes.rows, codes.indices, values, watch)
-        watched = pre.gather(1, watch.expand(len(x), -1)).to(weight.dtype)
         return values, watched, codes.rows, codes.indices
 
     @staticmethod
@@ -189,10 +199,13 @@ def encode(
     """select(x · weightᵀ + bias), for x (rows, width) and weight (latents, width).
 
     `select` keeps some pre-activations as they are and drops the rest, like those in `selection`.
+    With `selection.Largest`, a CPU may find the same codes through an int8 product.
     Also returns the pre-activations (rows, watched) of the latents in `watch`, for AuxK.
     """
     watch = x.new_empty(0, dtype=torch.long) if watch is None else watch
-    values, watched, rows, indices = _Encode.apply(x, weight, bias, select, watch)
+    # Evaluations spend their time in this product. Training has a precision of its own.
+    with tf32() if x.is_cuda and not torch.is_grad_enabled() else nullcontext():
+        values, watched, rows, indices = _Encode.apply(x, weight, bias, select, watch)
     return Codes(rows, indices, values, (len(x), len(weight))), watched
 
 

@@ -1,7 +1,8 @@
 """The kernels on a GPU.
 
-Products stay dense, on tensor cores. The optimiser's two passes take a row for each program, and
-the update also writes the half-precision copy of the weights that the next products read.
+The encoder's product is dense, on tensor cores, and the others are sparse unless many latents are
+active. The optimiser's two passes take a row for each program, and the update also writes the
+half-precision copy of the weights that the next products read.
 """
 
 import torch
@@ -11,11 +12,16 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tempbench.sparse import kernels
-from tempbench.sparse.kernels import Kernels, Parameter
+from tempbench.sparse.codes import Codes
+from tempbench.sparse.kernels import Block, Kernels, Parameter
+from tempbench.sparse.triton_products import add_rows, dot_rows
 
 BETA1, BETA2, EPS = map(tl.constexpr, (kernels.BETA1, kernels.BETA2, kernels.EPS))
 BLOCK = tl.constexpr(2048)
+STRIDE, MIXER = tl.constexpr(kernels.STRIDE), tl.constexpr(kernels.MIXER)
 WARPS = 8
+MOST_ACTIVE = 0.01
+"""Above this share of active latents, tensor cores beat a sparse product. It is an estimate."""
 
 
 @triton.jit
@@ -42,6 +48,22 @@ def measure_rows(
 
 
 @triton.jit
+def _random_bits(places: tl.tensor, updates: tl.tensor) -> tl.tensor:
+    """The 32 bits that `kernels._store_rounded` draws for each of these places."""
+    bits = (places + updates * STRIDE).to(tl.uint32)
+    bits = (bits ^ bits >> 16) * MIXER
+    bits = (bits ^ bits >> 16) * MIXER
+    return bits ^ bits >> 16
+
+
+@triton.jit
+def _round(exact: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """Cut fp32 numbers to bf16, after adding 16 random bits below the cut."""
+    upper = (exact.to(tl.uint32, bitcast=True) + noise) >> 16
+    return upper.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def update_rows(
     weight: tl.tensor,
     grad: tl.tensor,
@@ -50,9 +72,11 @@ def update_rows(
     rounded: tl.tensor,
     along: tl.tensor,
     factors: tl.tensor,
+    updates: tl.tensor,
     WIDTH: tl.constexpr,
     NORMALISE: tl.constexpr,
     ROUND: tl.constexpr,
+    BF16_MOMENTS: tl.constexpr,
 ) -> None:
     """Do `Kernels.update` on one row. With ROUND, also write the row to the copy `rounded`."""
     row = tl.program_id(0)
@@ -65,10 +89,16 @@ def update_rows(
         at, live = row.to(tl.int64) * WIDTH + columns, columns < end
         w = tl.load(weight + at, live, 0.0)
         g = (tl.load(grad + at, live, 0.0) * unscale - parallel * w) * clip
-        m = BETA1 * tl.load(mean + at, live, 0.0) + (1 - BETA1) * g
-        v = BETA2 * tl.load(square + at, live, 0.0) + (1 - BETA2) * g * g
+        m = BETA1 * tl.load(mean + at, live, 0.0).to(tl.float32) + (1 - BETA1) * g
+        v = BETA2 * tl.load(square + at, live, 0.0).to(tl.float32) + (1 - BETA2) * g * g
         w -= rate * m / (tl.sqrt_rn(v) * correction + EPS)
         norm += w * w
+        if BF16_MOMENTS:
+            bits = _random_bits(at, tl.load(updates))
+            m, v = _round(m, bits & 0xFFFF), _round(v, bits >> 16)
+        # The compiler may give a column's load and its store to different threads. The zeros
+        # depend on no load, so without a barrier they could overwrite a gradient before it is read.
+        tl.debug_barrier()
         tl.store(weight + at, w, live)
         tl.store(mean + at, m, live)
         tl.store(square + at, v, live)
@@ -76,8 +106,8 @@ def update_rows(
         if ROUND and not NORMALISE:
             tl.store(rounded + at, w, live)
     if NORMALISE:
-        # The row has just been written, so this loop finds it in the L2 cache.
         length = tl.maximum(tl.sqrt_rn(tl.sum(norm)), EPS)
+        # This loop reads what other threads have just written, which is still in the L2 cache.
         tl.debug_barrier()
         for first in range(0, WIDTH, BLOCK):
             columns = first + tl.arange(0, BLOCK)
@@ -88,8 +118,23 @@ def update_rows(
                 tl.store(rounded + at, unit, live)
 
 
+def _is_sparse(codes: Codes, matrix: Tensor, block: Block) -> bool:
+    """Whether to use a sparse product with this block of a weight or of its gradient."""
+    few = 0 < len(codes.values) <= MOST_ACTIVE * codes.n_rows * codes.n_latents
+    return few and matrix.stride(1) == 1 and matrix[block].numel() > 0
+
+
+def _within(codes: Codes, block: Block) -> tuple[Tensor, Tensor]:
+    """Each entry's atom, counted from the block's first, and whether it is non-zero and inside."""
+    first, last, _ = block.atoms.indices(codes.n_latents)
+    live = (codes.values != 0) & (codes.indices >= first) & (codes.indices < last)
+    return codes.indices - first, live
+
+
 class TritonKernels(Kernels):
     """The GPU kernels, which keep a half-precision copy of each weight under autocast."""
+
+    name = "triton"
 
     def __init__(self) -> None:
         # Each weight's copy, and its version then. PyTorch's edits raise that; `update` does not.
@@ -106,6 +151,30 @@ class TritonKernels(Kernels):
             self._copies[weight] = copy, weight._version
         return copy
 
+    def combine(self, codes: Codes, weight: Tensor, block: Block) -> Tensor:
+        if not _is_sparse(codes, weight, block):
+            return super().combine(codes, weight, block)
+        atoms, live = _within(codes, block)
+        matrix = self.operand(weight)[block]
+        out = weight.new_zeros(codes.n_rows, matrix.shape[1])
+        add_rows(codes.rows, atoms, codes.values, live, matrix, out)
+        return out
+
+    def spread(
+        self, codes: Codes, signal: Tensor, grad: Tensor, block: Block, weight: Tensor | None
+    ) -> Tensor | None:
+        if not _is_sparse(codes, grad, block):
+            return super().spread(codes, signal, grad, block, weight)
+        atoms, live = _within(codes, block)
+        add_rows(atoms, codes.rows, codes.values, live, signal.contiguous(), grad[block])
+        return None if weight is None else self.dots(codes, signal, weight, block)
+
+    def dots(self, codes: Codes, signal: Tensor, weight: Tensor, block: Block) -> Tensor:
+        if not _is_sparse(codes, weight, block):
+            return super().dots(codes, signal, weight, block)
+        atoms, live = _within(codes, block)
+        return dot_rows(codes.rows, atoms, live, signal.contiguous(), self.operand(weight)[block])
+
     def measure(self, p: Parameter, unscale: Tensor) -> Tensor:
         rows, width = p.grad.shape
         out = p.grad.new_empty(2, rows)
@@ -116,8 +185,7 @@ class TritonKernels(Kernels):
     def update(self, p: Parameter, measured: Tensor, factors: Tensor) -> None:
         rows, width = p.grad.shape
         copy, _ = self._copies.get(p.source, (p.weight, None))
-        tensors = p.weight, p.grad, p.mean, p.square, copy, measured[1], factors
+        tensors = p.weight, p.grad, p.mean, p.square, copy, measured[1], factors, p.updates
+        options = p.normalise, copy is not p.weight, p.mean.dtype == torch.bfloat16
         with torch.cuda.device_of(factors):
-            update_rows[(rows,)](
-                *tensors, width, p.normalise, copy is not p.weight, num_warps=WARPS
-            )
+            update_rows[(rows,)](*tensors, width, *options, num_warps=WARPS)

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from tempbench.errors import require
 from tempbench.sparse import ops
-from tempbench.sparse.kernels import BETA1, BETA2, Parameter, kernels_for
+from tempbench.sparse.kernels import Parameter, kernels_for
 
-MAX_NORM = 1.0
 FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
 
 
@@ -20,11 +19,16 @@ class FusedAdam:
     the result of `Dictionary.constraints`; a row there runs along a parameter's last axis.
 
     With `scale_loss`, a step whose gradients overflow is skipped and halves the loss scale, and
-    2,000 good steps in a row double it.
+    2,000 good steps in a row double it. `moments` is the dtype of Adam's two moments: float32, or
+    bfloat16 with stochastic rounding.
     """
 
     def __init__(
-        self, module: nn.Module, constraints: Mapping[Tensor, bool], scale_loss: bool = False
+        self,
+        module: nn.Module,
+        constraints: Mapping[Tensor, bool],
+        scale_loss: bool = False,
+        moments: torch.dtype = torch.float32,
     ) -> None:
         self._scale_loss = scale_loss
         self._parameters: dict[str, Parameter] = {}
@@ -43,8 +47,8 @@ class FusedAdam:
                 source=p,
                 weight=weight,
                 grad=p.grad.view_as(weight),
-                mean=torch.zeros_like(weight),
-                square=torch.zeros_like(weight),
+                mean=torch.zeros_like(weight, dtype=moments),
+                square=torch.zeros_like(weight, dtype=moments),
                 project=constraints.get(p, False),
                 normalise=p in constraints,
             )
@@ -61,6 +65,8 @@ class FusedAdam:
         self.scale = weight.new_tensor(FIRST_SCALE if scale_loss else 1.0)
         self._updates = weight.new_zeros((), dtype=torch.long)
         self._streak = weight.new_zeros((), dtype=torch.long)
+        for name, parameter in self._parameters.items():
+            self._parameters[name] = parameter._replace(updates=self._updates)
 
     def state(self) -> dict[str, Tensor]:
         """The optimiser's own tensors by name, for a checkpoint to save or to copy into."""
@@ -76,19 +82,14 @@ class FusedAdam:
 
     def step(self, lr: float) -> Tensor:
         """Update the weights, clear the gradients, and return the norm before clipping."""
-        kernels, unscale = kernels_for(self.scale), 1 / self.scale
+        kernels, unscale = kernels_for(self.scale), self.scale.reciprocal()
         measured = [kernels.measure(p, unscale) for p in self._parameters.values()]
-        squares, along = torch.cat(measured, 1)
-        norm: Tensor = (squares - along.square()).clamp(min=0).sum().sqrt()
-        finite = norm.isfinite()
-        self._updates += finite
-        count = self._updates.clamp(min=1).double()
-        rate, correction = lr / (1 - BETA1**count), (1 - BETA2**count).rsqrt()
-        clip = (MAX_NORM / (norm + 1e-6)).clamp(max=1)
-        factors = torch.stack([unscale, clip, rate, correction, finite]).to(norm.dtype)
+        norm = kernels.squared_norm(measured).sqrt()
+        factors = kernels.factors(norm, unscale, self._updates, lr)
         for p, measures in zip(self._parameters.values(), measured, strict=True):
             kernels.update(p, measures, factors)
         if self._scale_loss:
+            finite = norm.isfinite()
             self._streak.add_(1).mul_(finite)
             self.scale *= torch.where(finite, 1 + (self._streak == GROWTH_INTERVAL), 0.5)
             self._streak %= GROWTH_INTERVAL

@@ -15,7 +15,7 @@ from tempbench.activations.memory import Activations, as_cache
 from tempbench.activations.sampler import Batch, Sampler
 from tempbench.activations.sinks import report_leading_outliers
 from tempbench.activations.stream import Stream, StreamSampler
-from tempbench.devices import default_device, make_room
+from tempbench.devices import describe, make_room, training_device
 from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.checks import check_local
 from tempbench.dictionaries.folder import CHECKPOINT, load, write_config
@@ -41,6 +41,7 @@ class Summary(NamedTuple):
     precision: str
     dead_fraction: float | None
     """The share of latents that fire on no held-out window, as `eval core` measures it."""
+    kernels: str
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,9 @@ class Setup:
             start = self.untrained(folder)
         else:
             start = self.start(cache, folder, sampler)
-        trainer = Trainer(start, training, sampler, default_device())
+        trainer = Trainer(start, training, sampler, training_device(training.mps))
+        where, kernels = describe(trainer.device), trainer.kernels.name
+        log.info("It runs on %s in %s, with the %s kernels.", where, trainer.precision, kernels)
         if is_sound_checkpoint(checkpoint):
             trainer.restore(checkpoint)
             log.info("Resuming from step %d.", trainer.steps_done)
@@ -191,6 +194,7 @@ class Training:
             tokens_seen=self.trainer.tokens_seen,
             precision=self.trainer.precision,
             dead_fraction=dead_fraction,
+            kernels=self.trainer.kernels.name,
         )
 
 

@@ -17,7 +17,7 @@ from tempbench.dictionaries import Dictionary, DictionaryConfig, is_custom
 from tempbench.dictionaries.base import Loss
 from tempbench.errors import require, require_positive
 from tempbench.files import read_tensors, write_checkpoint
-from tempbench.sparse.kernels import PLAIN, using
+from tempbench.sparse.kernels import PLAIN, Kernels, kernels_for, quickest, using
 from tempbench.training.optimiser import FusedAdam
 
 SMOKE_STEPS = 1000
@@ -44,8 +44,12 @@ class TrainConfig:
     """Shrink any token whose norm is over this many times its batch's median; 0 turns it off."""
     precision: Precision = "auto"
     """The precision of matrix products. Weights stay in fp32."""
-    kernels: Literal["auto", "torch"] = field(default="auto", compare=False)
-    """`torch` uses plain PyTorch in place of the compiled kernels."""
+    moments: Literal["fp32", "bf16"] = "fp32"
+    """The precision of Adam's moments. bf16, rounded stochastically, halves their memory."""
+    kernels: Literal["auto", "no-int8", "torch"] = field(default="auto", compare=False)
+    """`no-int8` turns a CPU's screening off, and `torch` all the compiled kernels."""
+    mps: bool = field(default=False, compare=False)
+    """Train on Apple's GPU."""
     eval_every: int = field(default=100, compare=False)
     """Steps between points of the held-out curve."""
     checkpoint_every: int | None = field(default=None, compare=False)
@@ -101,7 +105,9 @@ class Trainer:
         self.dictionary = dictionary.to(device)
         self.config, self.device = config, device
         self.precision = resolve_precision(config.precision, device)
-        self.optimiser = FusedAdam(dictionary, dictionary.constraints(), self.precision == "fp16")
+        self.optimiser = FusedAdam(
+            dictionary, dictionary.constraints(), self.precision == "fp16", DTYPES[config.moments]
+        )
         self.steps_done = self.tokens_seen = 0
         self.saved_at = time.monotonic()
         self._sampler = sampler
@@ -111,6 +117,15 @@ class Trainer:
         # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise
         # every step would return its temporaries to the system and fault them in again.
         torch.empty(31 << 20, dtype=torch.uint8)
+
+    @property
+    def kernels(self) -> Kernels:
+        """The kernels that the steps run on."""
+        if self.config.kernels == "torch":
+            return PLAIN
+        if self.config.kernels == "no-int8":
+            return quickest(self.device, int8=False)
+        return kernels_for(self.optimiser.scale)
 
     def step(self) -> Tensor:
         """Train on one batch. Returns the loss, or NaN if the gradients were unusable."""
@@ -128,7 +143,7 @@ class Trainer:
         generator = torch.Generator().manual_seed(seed)
         # A user's module may draw from the global generator, as dropout does.
         randomness = seeded(seed ^ 1, self.device) if self._custom else nullcontext()
-        with using(PLAIN if c.kernels == "torch" else None), randomness, torch.enable_grad():
+        with using(self.kernels), randomness, torch.enable_grad():
             with torch.autocast(self.device.type, DTYPES[self.precision], self.precision != "fp32"):
                 loss = self.dictionary.loss(batch, generator)
             require(
