@@ -40,7 +40,7 @@ class Dense:
         }
         frozen = ("threshold", "scale", *["b_dec"] * (not getattr(config, "decoder_bias", True)))
         self.trained = {n: t.requires_grad_() for n, t in self.w.items() if not n.endswith(frozen)}
-        unit = ("W_dec", "dec_directions", "dec_filters") if self.family != "tfa" else ()
+        unit = ("W_dec", "dec_directions") if self.family != "tfa" else ()
         self.atoms = [t for name, t in self.w.items() if name.endswith(unit)]
         self.adam = torch.optim.Adam(self.trained.values())
         self.dtype = dtype
@@ -90,7 +90,7 @@ class Dense:
         """A dense crosscoder with the multiplied-out atoms, on every window of the stretches."""
         c, tokens = self.c, x.shape[0] * x.shape[1]
         self.w["W_enc"], self.w["W_dec"] = (
-            self.whole_atoms("enc"),
+            self.whole_atoms("enc") * math.sqrt(c.d_in / c.rank / c.window),
             normalize(self.whole_atoms("dec")),
         )
         starts = range(x.shape[1] - c.window + 1)

@@ -1,5 +1,6 @@
 """TXC-conv: a temporal crosscoder whose size and cost hardly grow with its window."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,6 +44,11 @@ class TXCConvConfig(AuxKConfig):
         return self.stretch or max(self.window, SHORTEST_STRETCH)
 
     @property
+    def filter_gain(self) -> float:
+        """Filters are stored divided by this, so that Adam turns them as fast as the directions."""
+        return math.sqrt(self.d_in / (self.rank * self.window))
+
+    @property
     def sample_length(self) -> int:
         return self.window + self.sample_windows - 1
 
@@ -67,9 +73,9 @@ class TXCConv(Dictionary):
         directions = torch.empty(c.d_sae * c.rank, c.d_in).uniform_(-1, 1, generator=generator)
         taps = torch.empty(c.d_sae, c.rank * c.window).uniform_(-1, 1, generator=generator)
         self.dec_directions = nn.Parameter(normalize(directions))
-        self.dec_filters = nn.Parameter(normalize(taps))
+        self.dec_filters = nn.Parameter(normalize(taps) / c.filter_gain)
         self.enc_directions = nn.Parameter(normalize(directions))
-        self.enc_filters = nn.Parameter(self._unit_filters().detach().flatten(1))
+        self.enc_filters = nn.Parameter(self._unit_filters().detach().flatten(1) / c.filter_gain)
         self.b_enc = nn.Parameter(torch.zeros(c.d_sae))
         self.b_dec = nn.Parameter(torch.zeros(c.d_in))
         self.dead = anti_dead.DeadLatents(c.d_sae, c.dead_threshold)
@@ -78,12 +84,14 @@ class TXCConv(Dictionary):
         """Directions or filters as (latents, rank, their length)."""
         return weight.view(self.config.d_sae, self.config.rank, -1)
 
+    def _encoder_filters(self) -> Tensor:
+        return self._by_latent(self.enc_filters) * self.config.filter_gain
+
     def _unit_filters(self) -> Tensor:
         """The decoder's filters (latents, rank, window), scaled to give atoms of unit norm."""
-        taps, directions = self._by_latent(self.dec_filters), self._by_latent(self.dec_directions)
-        with torch.autocast(taps.device.type if not taps.is_meta else "cpu", enabled=False):
-            squares = ((taps @ taps.mT) * (directions @ directions.mT)).sum((1, 2), keepdim=True)
-        return taps * squares.clamp(min=1e-16).rsqrt()
+        taps = self._by_latent(self.dec_filters)
+        squares = filters.squared_norms(self.dec_directions, taps)
+        return taps * squares.clamp(min=1e-16).rsqrt()[:, None, None]
 
     def _input(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """What the filters read, and the encoder's bias."""
@@ -94,12 +102,12 @@ class TXCConv(Dictionary):
             return x - centre, self.b_enc
         # This shift is zero. It gives b_dec its gradient, with no need for that of every token.
         shift = (self.enc_directions.detach() @ (self.b_dec - centre)).view(len(self.b_enc), -1)
-        gains = self._by_latent(self.enc_filters.detach()).sum(2)
+        gains = self._encoder_filters().detach().sum(2)
         return x - centre, self.b_enc - (gains * shift).sum(1)
 
     def _encode(self, x: Tensor, bias: Tensor) -> Codes:
         select = partial(selection.top_k, k=self.config.budget)
-        taps = self._by_latent(self.enc_filters)
+        taps = self._encoder_filters()
         return filters.encode(x, self.enc_directions, taps, bias, select)
 
     def encode_sequences(self, x: Tensor) -> Codes:
@@ -127,12 +135,12 @@ class TXCConv(Dictionary):
 
     @torch.no_grad()
     def encoder_rows(self) -> Tensor:
-        atoms = self._by_latent(self.enc_filters).mT @ self._by_latent(self.enc_directions)
+        atoms = self._encoder_filters().mT @ self._by_latent(self.enc_directions)
         return atoms.flatten(1)
 
     def constraints(self) -> dict[Tensor, bool]:
-        """An atom's norm is divided out, so these only keep each factor at a steady scale."""
-        return {self.dec_directions: True, self.dec_filters: True}
+        """An atom's norm is divided out, so this only keeps the directions at a steady scale."""
+        return {self.dec_directions: True}
 
     def n_dead(self) -> int:
         return int(self.dead.mask().sum())
@@ -163,7 +171,7 @@ class TXCConv(Dictionary):
     def _dead_estimate(self, x: Tensor, bias: Tensor, taps: Tensor, latents: Tensor) -> Tensor:
         """What AuxK decodes (windows, slots · d_in) from those of `latents` that are dead."""
         directions = self._by_latent(self.enc_directions)[latents].flatten(0, 1)
-        own = self._by_latent(self.enc_filters)[latents]
+        own = self._encoder_filters()[latents]
         pre = filters.pre_activations(x, directions, own, bias[latents])
         atoms = taps[latents].mT @ self._by_latent(self.dec_directions)[latents]
         return self.dead.aux_codes(self.config, pre.float(), latents) @ atoms.flatten(1)

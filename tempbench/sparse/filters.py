@@ -1,4 +1,4 @@
-"""An encoder whose atoms are sums of filter ⊗ direction, applied along stretches of tokens.
+"""Encoding and decoding with atoms that are sums of filter ⊗ direction.
 
 For x (stretches, positions, d), directions (latents · rank, d) and filters (latents, rank, T),
 
@@ -25,6 +25,18 @@ def pre_activations(x: Tensor, directions: Tensor, filters: Tensor, bias: Tensor
     return conv1d(projections, filters, bias, groups=len(filters)).transpose(1, 2).flatten(0, 1)
 
 
+def _is_compiled(directions: Tensor) -> bool:
+    """Whether the CPU kernels of `numba_filters` serve."""
+    plain = kernels_for(directions) is PLAIN or torch.is_autocast_enabled("cpu")
+    return directions.is_cpu and not plain
+
+
+def _target(ctx: Any, directions: Tensor) -> tuple[Tensor, Tensor | None]:
+    """As `ops.gradient_of`, but frozen directions get a tensor that is thrown away."""
+    target, for_autograd = ops.gradient_of(ctx, directions)
+    return torch.zeros_like(directions) if target is None else target, for_autograd
+
+
 class _Encode(ops.Op):
     """On a CPU: a compiled filter, and a backward pass that touches only active latents."""
 
@@ -45,8 +57,7 @@ class _Encode(ops.Op):
 
         x, directions, filters, rows, indices, values = ctx.saved_tensors
         d_pre = Codes(rows, indices, grads[0] * (values > 0), (0, len(filters)))
-        target, d_directions = ops.gradient_of(ctx, directions)
-        target = torch.zeros_like(directions) if target is None else target
+        target, d_directions = _target(ctx, directions)
         d_filters = numba_filters.backward(x, ctx.projections, filters, d_pre, target)
         d_bias = filters.new_zeros(len(filters)).index_add_(0, indices, d_pre.values)
         return None, d_directions, d_filters, d_bias, None
@@ -56,8 +67,7 @@ def encode(
     x: Tensor, directions: Tensor, filters: Tensor, bias: Tensor, select: ops.Select
 ) -> Codes:
     """`select` of the pre-activations, as codes (windows, latents)."""
-    compiled = x.is_cpu and kernels_for(directions) is not PLAIN
-    if compiled and not x.requires_grad and not torch.is_autocast_enabled("cpu"):
+    if _is_compiled(directions) and not x.requires_grad:
         values, rows, indices = _Encode.apply(x, directions, filters, bias, select)
         windows = len(x) * (x.shape[1] - filters.shape[2] + 1)
         return Codes(rows, indices, values, (windows, len(filters)))
@@ -66,14 +76,60 @@ def encode(
     return replace(codes, values=pre[codes.rows, codes.indices] * (codes.values > 0))
 
 
+class _Decode(ops.Op):
+    """On a CPU: only active atoms are multiplied out, and none is stored."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, directions: Tensor, filters: Tensor, codes: Codes
+    ) -> Tensor:
+        from tempbench.sparse import numba_filters
+
+        ctx.codes = replace(codes, values=values.detach())
+        ctx.save_for_backward(directions, filters)
+        parts = [numba_filters.decode(ctx.codes, directions, own) for own in filters.split(8, 2)]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        from tempbench.sparse import numba_filters
+
+        directions, filters = ctx.saved_tensors
+        target, d_directions = _target(ctx, directions)
+        d_values, d_filters = numba_filters.decode_backward(
+            ctx.codes, directions, filters, grads[0], target
+        )
+        return d_values, d_directions, d_filters, None
+
+
 def decode(codes: Codes, directions: Tensor, filters: Tensor) -> Tensor:
     """Turn codes (rows, latents) into (rows, slots, d), for filters (latents, rank, slots)."""
-    rank = filters.shape[1]
-    rows = codes.rows.repeat_interleave(rank)
-    indices = (codes.indices[:, None] * rank + torch.arange(rank, device=rows.device)).flatten()
-    slots = []
-    for taps in filters.unbind(2):
-        values = (codes.values[:, None] * taps.index_select(0, codes.indices)).flatten()
-        spread = Codes(rows, indices, values, (codes.n_rows, len(directions)))
-        slots.append(ops.decode(spread, directions))
-    return torch.stack(slots, 1)
+    if _is_compiled(directions):
+        result: Tensor = _Decode.apply(codes.values.float(), directions, filters, codes)
+        return result
+    by_latent = directions.view(*filters.shape[:2], -1)
+    parts = [(own.mT @ by_latent).flatten(1).to(directions.dtype) for own in filters.split(4, 2)]
+    decoded = torch.cat([ops.decode(codes, atoms) for atoms in parts], 1)
+    return decoded.view(codes.n_rows, filters.shape[2], -1)
+
+
+class _Gram(ops.Op):
+    @staticmethod
+    def forward(ctx: Any, rank: int, directions: Tensor) -> Tensor:
+        ctx.save_for_backward(directions)
+        by_latent = directions.unflatten(0, (-1, rank))
+        return by_latent @ by_latent.mT
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (directions,), shape = ctx.saved_tensors, (*grads[0].shape[:2], -1)
+        target, d_directions = _target(ctx, directions)
+        target.view(shape).baddbmm_(grads[0] + grads[0].mT, directions.view(shape))
+        return None, d_directions
+
+
+def squared_norms(directions: Tensor, filters: Tensor) -> Tensor:
+    """Each atom's squared Frobenius norm (latents,), from two rank × rank Gram matrices."""
+    with torch.autocast("cuda" if directions.is_cuda else "cpu", enabled=False):
+        gram: Tensor = _Gram.apply(filters.shape[1], directions)
+        return (gram * (filters @ filters.mT)).sum((1, 2))
