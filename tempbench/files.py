@@ -17,6 +17,8 @@ from torch import Tensor
 from tempbench.errors import InputError
 
 DRAFTS = ".partial"
+PIECE_BYTES = 1 << 22
+"""A tensor that must not be held whole is read, sent and written this much at a time."""
 
 
 @contextmanager
@@ -86,9 +88,16 @@ def is_sound_checkpoint(path: Path) -> bool:
     """Whether the file is whole and matches its checksum. Release 0.1.0 wrote none."""
     if not intact(path):
         return False
-    tensors = read_tensors(path)
-    recorded = tensors.pop("checksum", None)
-    return recorded is None or recorded.item() == _checksum(tensors)
+    tensors, value = read_tensors(path), 0
+    if (recorded := tensors.pop("checksum", None)) is None:
+        return True
+    for name in sorted(tensors):
+        value = zlib.crc32(name.encode(), value)
+        for start in range(0, tensors[name].nbytes, PIECE_BYTES):
+            # The file is mapped anew for each piece, so that the last one leaves memory.
+            piece = raw_bytes(read_tensors(path)[name])[start : start + PIECE_BYTES]
+            value = zlib.crc32(piece, value)
+    return recorded.item() == value
 
 
 @contextmanager

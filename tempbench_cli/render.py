@@ -101,7 +101,7 @@ def conclude(call: Callable[[], Made]) -> None:
     show(made.all_tables())
     for sentence in made.verdicts if leads() else ():
         print(_harmless(sentence), end="\n\n", flush=True)
-    for name, reason in made.failed:
+    for name, reason in made.failed if leads() else ():
         say(f"Failed {name}: {reason}")
     if made.waiting:
         say(f"Next, where there is a network: {'; '.join(made.waiting)}. Then repeat this command.")

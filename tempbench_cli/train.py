@@ -37,6 +37,9 @@ def train(
     precision: Annotated[
         str | None, Option(metavar="P", help="fp32, bf16 or fp16; by default suits the device.")
     ] = None,
+    shard: Annotated[
+        bool | None, Option("--shard", help="Split each run over all of a launcher's processes.")
+    ] = None,
     name: options.Name = None,
     assignments: options.Set = None,
     dry_run: options.DryRun = False,

@@ -47,6 +47,8 @@ class Job(Generic[M]):
     """How many such jobs this machine can do side by side, each in a process of its own."""
     company: "Callable[[Sequence[Job[Any]]], Sequence[Member]] | None" = None
     """Given the other jobs that are free, it lists this one and any that can share its work."""
+    follow: Callable[[Path], object] | None = None
+    """In a sharded job, what each process but the first does in the job's folder."""
 
 
 class Member(NamedTuple):

@@ -10,7 +10,12 @@ def launched() -> bool:
 
 def leads() -> bool:
     """Whether this is the process that shows results and writes reports."""
-    return not launched() or int(os.environ.get("RANK", 0)) == 0
+    return not launched() or rank() == 0
+
+
+def rank() -> int:
+    """The number of this process, from 0."""
+    return int(os.environ.get("RANK", 0))
 
 
 def processes() -> int:

@@ -51,6 +51,8 @@ class Step:
 
     has_jobs: ClassVar[bool] = False
     makes_caches: ClassVar[bool] = False
+    sharded: bool = False
+    """Whether all of a launcher's processes do each of its jobs together."""
     where: str = ""
     """Its place in a recipe, for messages."""
 
@@ -59,6 +61,10 @@ class Step:
 
     def plan(self, context: Context) -> list[Job[Any]]:
         raise NotImplementedError
+
+    def schedule(self, store: Store, jobs: Sequence[Job[Any]], lost: set[str]) -> Results:
+        """Do planned jobs, apart from those that need the work in `lost`."""
+        return run_jobs(store, jobs, keep_going=bool(self.where), lost=lost)
 
     def finish(self, context: Context) -> None:
         """Draw conclusions from the step's jobs, once the whole graph has run."""
@@ -79,12 +85,12 @@ def naming(where: str) -> Iterator[None]:
 
 
 def _groups(steps: Sequence[Step]) -> Iterator[list[Step]]:
-    """The steps in groups that make one graph each. A step without jobs stands alone."""
+    """The steps in groups that make one graph each. A sharded or jobless step stands alone."""
     group: list[Step] = []
     for step in steps:
         # Steps that come before any `cache` take the cache last asked for, so none may overtake.
         overtakes = step.makes_caches and group and not group[0].makes_caches
-        if group and (overtakes or not (step.has_jobs and group[-1].has_jobs)):
+        if group and (overtakes or any(s.sharded or not s.has_jobs for s in (step, group[-1]))):
             yield group
             group = []
         group.append(step)
@@ -128,7 +134,7 @@ def _run_graph(context: Context, steps: Sequence[Step]) -> None:
             if in_recipe:
                 log.info("Starting %s.", step.where)
             keys = {job.request.key for job in own}
-            results = run_jobs(store, own, in_recipe, lost=lost - keys)
+            results = step.schedule(store, own, lost - keys)
             context.results.extend(results)
             lost = (lost | keys) - {made.key for made in results.done}
     for step in steps:

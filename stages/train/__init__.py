@@ -1,5 +1,6 @@
 """The `train` stage: one dictionary, or a sweep of them, from a cache."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
@@ -9,7 +10,8 @@ import torch
 
 from stages.inputs.runs import WRAPPED, Run, chosen_cache, shape_of
 from stages.jobs.dry_run import Preview
-from stages.jobs.graph import Job
+from stages.jobs.graph import Job, Results
+from stages.jobs.launcher import launched, processes, rank
 from stages.jobs.steps import Context, Step
 from stages.settings import (
     MAX_JOBS,
@@ -23,13 +25,16 @@ from stages.settings import (
     value_text,
 )
 from stages.train.job import PlannedRun, Sweep
-from store import Request, Work
+from stages.train.sharded import run_sharded
+from store import Request, Store, Work
 from store.metadata import CacheMetadata, RunMetadata
 from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.base import ImpossibleError
 from tempbench.dictionaries.checks import code_digest, fingerprint
 from tempbench.dictionaries.folder import CUSTOM, config_as_json
 from tempbench.errors import InputError, require
+from tempbench.progress import log
+from tempbench.shard import Shard
 from tempbench.shipped import shipped
 from tempbench.training.architectures import (
     BUDGETS,
@@ -44,6 +49,7 @@ from tempbench.training.run import Setup
 from tempbench.training.trainer import SMOKE_STEPS, TrainConfig
 
 VERSION = 1
+SHARDABLE = ("topk", "mlc", "txc-base", "txc-pro", "matryoshka", "txc-conv")
 
 
 def _architectures(asked: Any, name: str | None) -> list[Architecture]:
@@ -56,6 +62,20 @@ def _architectures(asked: Any, name: str | None) -> list[Architecture]:
         f"{name} is the name of another architecture. Give yours a name of its own.",
     )
     return [architecture(deepcopy(asked), name)]
+
+
+def _check_shardable(archs: list[Architecture]) -> None:
+    for arch in archs:
+        require(
+            arch.own is None and arch.name in SHARDABLE,
+            f"--shard cannot split {arch.name}. It serves {', '.join(SHARDABLE)}. Train "
+            f"{arch.name} without it.",
+        )
+    if not launched():
+        log.warning(
+            "--shard finds only this process, which will hold the whole run. Start several with "
+            "`torchrun --nproc_per_node N --no_python tempbench train ...`."
+        )
 
 
 def _options(arch: Architecture, setup: Setup, shape: Shape) -> dict[str, str]:
@@ -109,6 +129,9 @@ class TrainStep(Step):
         rest = dict(settings)
         self.name, self.cache = (parse(k, rest.pop(k, None), str | None) for k in ("name", "cache"))
         archs = _architectures(rest.pop("arch", ""), self.name)
+        if parse("shard", rest.pop("shard", None), bool | None):
+            _check_shardable(archs)
+            self.sharded = launched()
         known = {name: kind for arch in archs for name, kind in arch.settable().items()}
         for name in [name for name in rest if name not in known and name in archs[0].fixed]:
             archs[0].check_fixed(name, rest.pop(name))
@@ -141,6 +164,8 @@ class TrainStep(Step):
         name: str | None,
     ) -> PlannedRun:
         setup = Setup.of(arch, values, shape_of(cache))
+        if self.sharded:
+            setup = setup.over(Shard(rank(), processes()))
         config, training, options = (
             setup.config,
             setup.training,
@@ -182,6 +207,11 @@ class TrainStep(Step):
             total=training.steps,
         )
         return PlannedRun(request, Run(context.store, request.planned(), cache), setup)
+
+    def schedule(self, store: Store, jobs: Sequence[Job[Any]], lost: set[str]) -> Results:
+        if self.sharded:
+            return run_sharded(store, jobs, keep_going=bool(self.where))
+        return super().schedule(store, jobs, lost)
 
     def plan(self, context: Context) -> list[Job[Any]]:
         """A combination that is impossible on a cache is skipped, with the reason."""

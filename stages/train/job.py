@@ -1,9 +1,10 @@
 """The job that trains one dictionary, alone or with others that share a streamed cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -23,12 +24,22 @@ from tempbench.dictionaries.folder import CHECKPOINT, CONFIG, WEIGHTS
 from tempbench.files import intact
 from tempbench.progress import log
 from tempbench.training.architectures import count_parameters, fresh
-from tempbench.training.loop import Point
+from tempbench.training.loop import Observer, Point
 from tempbench.training.run import START, Setup, Summary, Training
 from tempbench.training.together import Together
 from tempbench.training.trainer import samples
 
 MOST_TOGETHER = 32
+
+
+class _Unrecorded:
+    """Stands in for the curve in a process that leaves the recording to another."""
+
+    def stepped(self, point: Point | None) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
 
 
 class _Curve(Progress):
@@ -115,10 +126,20 @@ class PlannedRun:
     def _outcome(self, summary: Summary) -> Outcome:
         return Outcome(replace(self.request.metadata, **summary._asdict()))
 
+    def _train(
+        self, folder: Path, name: str, observe: Callable[[int], AbstractContextManager[Observer]]
+    ) -> Summary:
+        cache, model = self.run.activations(), partial(recorded_model, self.run.cache.metadata)
+        stream = Stream(cache, model, self.setup.shard) if self.streams else None
+        return self.setup.train(cache, folder, name, self._about(), observe, stream)
+
     def train(self, running: Running) -> Outcome:
-        cache, curve = self.run.activations(), partial(self._curve, running)
-        summary = self.setup.train(cache, running.folder, running.name, self._about(), curve)
-        return self._outcome(summary)
+        curve = partial(self._curve, running)
+        return self._outcome(self._train(running.folder, running.name, curve))
+
+    def follow(self, folder: Path) -> None:
+        """Train this process's latents of a sharded run, which the first process records."""
+        self._train(folder, self.request.default_name, lambda _: nullcontext(_Unrecorded()))
 
     @contextmanager
     def join(
@@ -148,17 +169,19 @@ class Sweep:
         config, training = planned.setup.config, planned.setup.training
         matrix = config.d_sae * (config.d_in if config.sample_length else config.d_sae)
         vectors = training.steps * planned.samples * planned.positions * config.n_layers
+        shards, device = planned.setup.shard.count, describe(training_device(training.mps))
         job = Job(
             planned.request,
             planned.train,
-            describe(training_device(planned.setup.training.mps)),
+            device if shards == 1 else f"{shards} × {device}",
             planned.check,
             whole=lambda folder: intact(folder / CONFIG, folder / WEIGHTS, *folder.glob(START)),
             tidy=lambda folder: (folder / CHECKPOINT).unlink(missing_ok=True),
             cost=vectors * matrix,
             disk=lambda: planned.weight_bytes,
             at_once=1 if planned.streams else at_once(config),
-            company=partial(self._company, planned) if planned.streams else None,
+            company=partial(self._company, planned) if planned.streams and shards == 1 else None,
+            follow=planned.follow,
         )
         self._runs[job.request.key], self._jobs[job.request.key] = planned, job
         return job

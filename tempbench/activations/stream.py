@@ -33,6 +33,7 @@ from tempbench.devices import threads
 from tempbench.errors import require
 from tempbench.files import read_tensors, write_tensors
 from tempbench.lm.tokens import Tokens
+from tempbench.shard import ALONE, Shard
 
 if TYPE_CHECKING:
     from tempbench.lm.model import LanguageModel
@@ -87,10 +88,14 @@ class Stream:
 
     It holds one buffer, which the next overwrites. Every `buffers` of them make an epoch, with
     each sequence once. `model` gives the language model, by default the one in the manifest.
+    The processes of a sharded run each compute a part of the buffer, and send it to the others.
     """
 
-    def __init__(self, cache: Cache, model: Callable[[], LanguageModel] | None = None) -> None:
+    def __init__(
+        self, cache: Cache, model: Callable[[], LanguageModel] | None = None, shard: Shard = ALONE
+    ) -> None:
         assert cache.manifest.streamed
+        self._shard = shard
         self.cache, self.sizes = cache, cache.manifest.streamed
         self._model = model or (lambda: _recorded_model(cache.manifest.about))
         # A toy dictionary trains on one thread, which must not change the model's rounding.
@@ -127,15 +132,22 @@ class Stream:
                 entries.append(Entry(row, Tokens(tensors["ids"][start:stop].tolist(), [])))
         return entries
 
-    def _fill(self, entries: list[Entry], start: int) -> dict[int, dict[str, Tensor]]:
-        """Put these sequences' activations into the storage, from token `start` on."""
+    def _fill(self, entries: list[Entry], tokens: slice) -> None:
+        """Put these sequences' activations into this range of the storage."""
+        for layer, found in compute_activations(self.lm, entries, self.cache.layers).items():
+            place = self._storage[layer][tokens]
+            place.copy_(storable(found, layer, str(place.dtype).removeprefix("torch.")))
+
+    def _files(
+        self, entries: list[Entry], tokens: slice, owner: int
+    ) -> dict[int, dict[str, Tensor]]:
+        """Give these sequences the form of a shard in each layer, once `owner` has filled them."""
         index = Index.without_text([entry.stored for entry in entries], 0, [False] * len(entries))
         ids = torch.tensor([i for entry in entries for i in entry.tokens.ids[1:]]).int()
         files = {}
-        for layer, found in compute_activations(self.lm, entries, self.cache.layers).items():
-            place = self._storage[layer][start : start + len(found)]
-            place.copy_(storable(found, layer, str(place.dtype).removeprefix("torch.")))
-            files[layer] = shard_file(index._replace(token_ids=ids), place)
+        for layer, storage in self._storage.items():
+            self._shard.broadcast(storage[tokens], owner)
+            files[layer] = shard_file(index._replace(token_ids=ids), storage[tokens])
         return files
 
     def buffer(self, number: int) -> Cache:
@@ -146,12 +158,18 @@ class Stream:
             self._held = {}
             # Sequences of like length share a batch, so little of it is padding.
             entries = sorted(self.entries(number), key=lambda entry: -entry.stored)
-            pieces, start = [], 0
+            pieces: list[tuple[list[Entry], slice, int]] = []
+            start = 0
+            for piece in in_shards(entries, lambda entry: entry.stored, PIECE_TOKENS):
+                tokens = slice(start, start + sum(entry.stored for entry in piece))
+                pieces.append((piece, tokens, len(pieces) % self._shard.count))
+                start = tokens.stop
             with threads(self._threads):
-                for piece in in_shards(entries, lambda entry: entry.stored, PIECE_TOKENS):
-                    pieces.append(self._fill(piece, start))
-                    start += sum(entry.stored for entry in piece)
-            self._held = {number: _Buffer(self.cache, pieces)}
+                for piece, tokens, owner in pieces:
+                    if owner == self._shard.index:
+                        self._fill(piece, tokens)
+                files = [self._files(*piece) for piece in pieces]
+            self._held = {number: _Buffer(self.cache, files)}
         return self._held[number]
 
 

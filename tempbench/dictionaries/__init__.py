@@ -1,7 +1,7 @@
 """The families of dictionaries. `configs/locked_archs.yaml` builds the architectures on them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Generator
 
@@ -14,13 +14,14 @@ from tempbench.dictionaries.tsae import TSAE, TSAEConfig
 from tempbench.dictionaries.txc_conv import TXCConv, TXCConvConfig
 from tempbench.dictionaries.txc_pro import TXCPro, TXCProConfig
 from tempbench.errors import require
+from tempbench.shard import ALONE, Shard
 
 __all__ = ["FAMILIES", "Dictionary", "DictionaryConfig", "build", "family_of", "is_custom"]
 
 
 class Family(NamedTuple):
     config: type[DictionaryConfig]
-    module: Callable[[Any, Generator], Dictionary]
+    module: Callable[..., Dictionary]
 
 
 FAMILIES = {
@@ -56,6 +57,7 @@ def family_of(config: DictionaryConfig) -> str:
     return names[0]
 
 
-def build(config: DictionaryConfig, seed: int = 0) -> Dictionary:
-    """A dictionary with fresh weights, on the CPU."""
-    return FAMILIES[family_of(config)].module(config, Generator().manual_seed(seed))
+def build(config: DictionaryConfig, seed: int = 0, shard: Shard = ALONE) -> Dictionary:
+    """A dictionary with fresh weights, on the CPU, or one process's shard of that dictionary."""
+    module, generator = FAMILIES[family_of(config)].module, Generator().manual_seed(seed)
+    return module(config, generator) if shard == ALONE else module(config, generator, shard)

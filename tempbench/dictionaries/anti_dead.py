@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from tempbench.dictionaries.base import DictionaryConfig
 from tempbench.errors import require_positive
-from tempbench.sparse import Codes, selection
+from tempbench.shard import ALONE, Shard
+from tempbench.sparse import Codes
 
 LOOK_AHEAD = 100
 
@@ -40,11 +41,13 @@ class DeadLatents(nn.Module):
 
     since_fired: Tensor
 
-    def __init__(self, n_latents: int, threshold: int) -> None:
+    def __init__(self, n_latents: int, threshold: int, shard: Shard = ALONE) -> None:
         super().__init__()
         self.threshold = threshold
-        self.register_buffer("since_fired", torch.zeros(n_latents, dtype=torch.long))
+        self._shard = shard
+        self.register_buffer("since_fired", torch.zeros(shard.size(n_latents), dtype=torch.long))
         self._at_risk = torch.empty(0, dtype=torch.long, device="cpu")  # `load` builds on "meta"
+        self._at_risk_elsewhere = 0
         self._good_for = 0
 
     def at_risk(self, tokens: int) -> Tensor:
@@ -57,6 +60,10 @@ class DeadLatents(nn.Module):
             steps = max(1, min(LOOK_AHEAD, self.threshold // (4 * tokens)))
             self._good_for = tokens * (1 if self.since_fired.is_cpu else steps)
             self._at_risk = (self.since_fired + self._good_for >= self.threshold).nonzero()[:, 0]
+            [total] = self._shard.totals(len(self._at_risk))
+            self._at_risk_elsewhere = total - len(self._at_risk)
+            if total and not len(self._at_risk):  # every shard has to take part in AuxK
+                self._at_risk = self._at_risk.new_zeros(1)
         self._good_for -= tokens
         return self._at_risk
 
@@ -68,6 +75,10 @@ class DeadLatents(nn.Module):
         """(latents,): whether each latent is dead."""
         return self.since_fired >= self.threshold
 
+    def count(self) -> Tensor:
+        """The number of dead latents, in all shards."""
+        return self._shard.sum(self.mask().sum())
+
     def aux_codes(self, config: AuxKConfig, pre: Tensor, latents: Tensor) -> Tensor:
         """Keep each row's aux_k largest pre-activations (rows, few) of the dead among `latents`.
 
@@ -77,16 +88,16 @@ class DeadLatents(nn.Module):
             pre = pre - pre.detach().mean(0)
         pre = pre * self.mask()[latents]
         kept = pre.detach()
-        if len(latents) > config.aux_budget:
-            kept = selection.top_k(kept, config.aux_budget).to_dense()
+        if len(latents) + self._at_risk_elsewhere > config.aux_budget:
+            kept = self._shard.top_k(kept, config.aux_budget).to_dense()
         return pre * (kept > 0)
 
     def aux_term(self, config: AuxKConfig, residual: Tensor, estimate: Tensor) -> Tensor:
         """aux_weight · SE(r − r̂) / SE(r − r̄), for residuals and estimates (rows, slots, d)."""
         residual, count = residual.detach(), residual.shape[0] * residual.shape[1]
         spread = (residual - residual.mean((0, 1))).square().sum() / count
-        error = nn.functional.mse_loss(estimate, residual, reduction="sum") / count
-        return config.aux_weight * (error / spread.clamp(min=1e-8)) * self.mask().any()
+        error = nn.functional.mse_loss(self._shard.sum(estimate), residual, reduction="sum") / count
+        return config.aux_weight * (error / spread.clamp(min=1e-8)) * (self.count() > 0)
 
 
 def geometric_median(points: Tensor) -> Tensor:

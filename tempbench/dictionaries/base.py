@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import torch
 from numpy.typing import ArrayLike
@@ -12,6 +12,7 @@ from torch import Generator, Tensor, nn
 
 from tempbench.activations.sampler import Batch
 from tempbench.errors import InputError, require, require_positive
+from tempbench.shard import ALONE, Shard
 from tempbench.sparse import Codes
 
 CHUNK_FLOATS = 1 << 24
@@ -146,6 +147,10 @@ class Dictionary(nn.Module, ABC):
     config: DictionaryConfig
     model: str | None = None
     """The language model whose activations it reads, where that is known."""
+    shard: Shard = ALONE
+    """The latents that it holds while several processes train it. Its codes have only those."""
+    split_by_latent: ClassVar[tuple[str, ...]] = ()
+    """The tensors of which a shard holds only its latents' rows. It holds the others whole."""
 
     @abstractmethod
     def encode_windows(self, windows: Tensor) -> Codes:
@@ -281,6 +286,9 @@ class Dictionary(nn.Module, ABC):
     def _placed(self, x: Tensor) -> Tensor:
         return x.to(self._like())
 
+    def _latents_held(self) -> int:
+        return self.shard.size(self.config.n_latents)
+
     def _chunk_rows(self) -> int:
         return max(1, CHUNK_FLOATS // self.config.d_sae)
 
@@ -297,7 +305,7 @@ class Dictionary(nn.Module, ABC):
         return x
 
     def _encode_checked(self, windows: Tensor) -> Codes:
-        codes, shape = self.encode_windows(windows), (len(windows), self.config.n_latents)
+        codes, shape = self.encode_windows(windows), (len(windows), self._latents_held())
         require(
             isinstance(codes, Codes) and codes.shape == shape,
             f"encode_windows must return Codes of shape {shape}, such as Codes.from_dense(z), not "
@@ -323,5 +331,5 @@ class Dictionary(nn.Module, ABC):
 
     def _nested(self, codes: Codes, x: Tensor) -> Codes:
         """Flat codes without their zeros, in the shape (..., windows, latents) that x implies."""
-        shape = (*x.shape[:-2], x.shape[-2] - self.config.window + 1, self.config.n_latents)
+        shape = (*x.shape[:-2], x.shape[-2] - self.config.window + 1, self._latents_held())
         return replace(codes.where(codes.values != 0), shape=shape)

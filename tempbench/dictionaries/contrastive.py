@@ -4,20 +4,21 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from tempbench.shard import ALONE, Shard
 from tempbench.sparse import Codes, ops
 
 
-def unit_rows(codes: Codes) -> Codes:
+def unit_rows(codes: Codes, shard: Shard = ALONE) -> Codes:
     """The codes with each row scaled to unit norm."""
     squares = codes.values.new_zeros(codes.n_rows).index_add(0, codes.rows, codes.values.square())
-    norms = squares.clamp(min=1e-16).sqrt()
+    norms = shard.shared(shard.sum(squares)).clamp(min=1e-16).sqrt()
     return replace(codes, values=codes.values / norms.index_select(0, codes.rows))
 
 
-def info_nce(anchors: Codes, partners: Codes) -> Tensor:
+def info_nce(anchors: Codes, partners: Codes, shard: Shard = ALONE) -> Tensor:
     """Symmetric InfoNCE at temperature 1: row i of each side should pick row i of the other."""
     transposed = Codes(partners.indices, partners.rows, partners.values, partners.shape[::-1])
-    return ops.with_gradient(ops.decode(anchors, transposed.to_dense()), _both_ways)
+    return ops.with_gradient(shard.sum(ops.decode(anchors, transposed.to_dense())), _both_ways)
 
 
 def _both_ways(logits: Tensor) -> tuple[Tensor, Tensor]:

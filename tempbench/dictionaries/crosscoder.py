@@ -15,6 +15,7 @@ from tempbench.dictionaries.anti_dead import AuxKConfig
 from tempbench.dictionaries.base import Loss
 from tempbench.dictionaries.linear import LinearDictionary
 from tempbench.errors import require, require_positive
+from tempbench.shard import ALONE, Shard
 from tempbench.sparse import Codes, ops, selection
 from tempbench.sparse.kernels import Block
 
@@ -68,19 +69,23 @@ class Crosscoder(LinearDictionary):
     config: CrosscoderConfig
     threshold: Tensor
     steps: Tensor
+    split_by_latent = ("W_dec", "W_enc", "b_enc", "dead.since_fired")
 
-    def __init__(self, config: CrosscoderConfig, generator: Generator) -> None:
+    def __init__(
+        self, config: CrosscoderConfig, generator: Generator, shard: Shard = ALONE
+    ) -> None:
         super().__init__()
         self.config = c = config
-        draw = torch.empty(c.d_sae, c.slots * c.d_in).uniform_(-1, 1, generator=generator)
+        self.shard = shard
+        width = c.slots * c.d_in
+        draw = shard.uniform(c.d_sae, width, 1, generator)
         self.W_dec = nn.Parameter(normalize(draw))
         self.W_enc = nn.Parameter(draw / c.d_sae**0.5 if c.plain else normalize(draw))
         if not c.tied_init:
-            bound = (6 / draw.shape[1]) ** 0.5
-            self.W_enc.data.uniform_(-bound, bound, generator=generator)
-        self.b_enc = nn.Parameter(torch.zeros(c.d_sae))
+            self.W_enc.data = shard.uniform(c.d_sae, width, (6 / width) ** 0.5, generator)
+        self.b_enc = nn.Parameter(torch.zeros(len(draw)))
         self.b_dec = nn.Parameter(torch.zeros(c.slots, c.d_in), requires_grad=c.decoder_bias)
-        self.dead = anti_dead.DeadLatents(c.d_sae, c.dead_threshold)
+        self.dead = anti_dead.DeadLatents(c.d_sae, c.dead_threshold, shard)
         self.register_buffer("threshold", torch.tensor(0.0))
         self.register_buffer("steps", torch.tensor(0))
 
@@ -91,7 +96,7 @@ class Crosscoder(LinearDictionary):
         return {self.W_dec: not self.config.plain}
 
     def n_dead(self) -> int:
-        return int(self.dead.mask().sum())
+        return int(self.dead.count())
 
     @torch.no_grad()
     def initialise(self, batch: Batch) -> None:
@@ -99,18 +104,22 @@ class Crosscoder(LinearDictionary):
             self.b_dec.copy_(anti_dead.geometric_median(self.windows(batch.x)[:, 0]))
 
     def _input(self, windows: Tensor) -> Tensor:
-        return (windows - self.b_dec if self.config.subtract_bias else windows).flatten(1)
+        if self.config.subtract_bias:
+            windows = windows - self.shard.shared(self.b_dec)
+        return windows.flatten(1)
 
     def _select(self, pre: Tensor) -> Codes:
         if self.config.selection == "batch-topk" and self.steps > 0:
             return selection.above(pre, self.threshold)
-        return selection.top_k(pre, self.config.budget)
+        return self.shard.top_k(pre, self.config.budget)
 
     def _training_codes(
         self, x: Tensor, k: int, watch: Tensor | None = None
     ) -> tuple[Codes, Tensor]:
-        rule = selection.Largest(k, whole_batch=self.config.selection == "batch-topk")
-        return ops.encode(x, self.W_enc, self.b_enc, rule, watch)
+        whole_batch = self.config.selection == "batch-topk"
+        rule = selection.Largest(min(k, len(self.W_enc)), whole_batch)
+        candidates, watched = ops.encode(x, self.W_enc, self.b_enc, rule, watch)
+        return self.shard.largest(candidates, k, whole_batch), watched
 
     def _encode_and_count(self, x: Tensor, k: int, tokens: int) -> Encoded:
         """Encode x (rows, width) for training, and update the dead count and the threshold."""
@@ -132,7 +141,8 @@ class Crosscoder(LinearDictionary):
         Until the running mean starts, the latest value stands in. So a short run's codes do not
         depend on their batch either.
         """
-        smallest = torch.where(values > 0, values, torch.inf).min().nan_to_num(posinf=0)
+        smallest = torch.where(values > 0, values, torch.inf).min()
+        smallest = self.shard.gather(smallest).min().nan_to_num(posinf=0)
         weight = torch.where(self.steps > THRESHOLD_START + 1, 1 - THRESHOLD_DECAY, 1.0)
         self.threshold += weight * (smallest - self.threshold)
 
@@ -146,7 +156,8 @@ class Crosscoder(LinearDictionary):
         c = self.config
         x_hat, errors = self.b_dec.flatten()[columns], []
         for first, last in pairwise([0, *(int(share * c.d_sae) for share in c.groups)]):
-            x_hat = x_hat + ops.decode(codes, self.W_dec, Block(slice(first, last), columns))
+            block = Block(self.shard.within(slice(first, last)), columns)
+            x_hat = x_hat + self.shard.sum(ops.decode(codes, self.W_dec, block))
             errors.append(mse_loss(x_hat, x, reduction="sum"))
         return torch.stack(errors).mean(), x_hat
 
@@ -159,7 +170,7 @@ class Crosscoder(LinearDictionary):
             error, x_hat = self._nested_error(codes, x.flatten(1), slice(None))
             residual = x - x_hat.view_as(x)
         else:
-            decoded = ops.decode(codes, self.W_dec).view_as(x)
+            decoded = self.shard.sum(ops.decode(codes, self.W_dec)).view_as(x)
             error, residual = ops.squared_error(decoded, self.b_dec, x)
         return Loss(error / (len(x) * c.slots) + self._aux(residual, dead_estimate), tokens)
 
@@ -170,11 +181,14 @@ class Crosscoder(LinearDictionary):
         if not c.resample_every or step == 0 or step % c.resample_every:
             return
         fired = self.encode_sequences(draw(RESAMPLE_WINDOWS).x[:, : c.window]).fired()
-        chosen = (~fired).nonzero()[: c.d_sae // 2, 0]
-        others = torch.ones_like(fired).index_fill_(0, chosen, False)
-        directions = torch.randn(len(chosen), self.W_enc.shape[1], generator=generator)
-        directions = normalize(directions).to(self.W_enc)
-        self.W_enc[chosen] = directions * self.W_enc.norm(dim=1)[others].median()
+        silent = ~self.shard.join(fired, c.d_sae)
+        places = silent.cumsum(0) - 1
+        chosen = silent & (places < c.d_sae // 2)
+        norm = self.shard.join(self.W_enc.norm(dim=1), c.d_sae)[~chosen].median()
+        directions = torch.randn(int(chosen.sum()), self.W_enc.shape[1], generator=generator)
+        chosen, places = self.shard.own(chosen), self.shard.own(places)
+        directions = normalize(directions[places[chosen].cpu()]).to(self.W_enc)
+        self.W_enc[chosen] = directions * norm
         self.W_dec[chosen] = directions
         self.b_enc[chosen] = 0
         self.dead.since_fired[chosen] = 0

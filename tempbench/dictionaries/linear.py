@@ -33,7 +33,7 @@ class LinearDictionary(Dictionary):
         return ops.encode(self._input(windows), self.W_enc, self.b_enc, self._select)[0]
 
     def decode_windows(self, codes: Codes) -> Tensor:
-        x_hat = ops.decode(codes, self.W_dec) + self.b_dec.flatten()
+        x_hat = self.shard.sum(ops.decode(codes, self.W_dec)) + self.b_dec.flatten()
         return x_hat.view(-1, self.config.slots, self.config.d_in)
 
     def slabs(self) -> Tensor:

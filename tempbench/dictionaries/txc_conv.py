@@ -14,7 +14,8 @@ from tempbench.dictionaries import anti_dead
 from tempbench.dictionaries.anti_dead import AuxKConfig
 from tempbench.dictionaries.base import Dictionary, Loss
 from tempbench.errors import require_positive
-from tempbench.sparse import Codes, filters, ops, selection
+from tempbench.shard import ALONE, Shard
+from tempbench.sparse import Codes, filters, ops
 
 SCORED_SLOTS = 4
 SHORTEST_STRETCH = 8
@@ -66,23 +67,32 @@ class TXCConv(Dictionary):
     """
 
     config: TXCConvConfig
+    split_by_latent = (
+        "dec_directions",
+        "dec_filters",
+        "enc_directions",
+        "enc_filters",
+        "b_enc",
+        "dead.since_fired",
+    )
 
-    def __init__(self, config: TXCConvConfig, generator: Generator) -> None:
+    def __init__(self, config: TXCConvConfig, generator: Generator, shard: Shard = ALONE) -> None:
         super().__init__()
         self.config = c = config
-        directions = torch.empty(c.d_sae * c.rank, c.d_in).uniform_(-1, 1, generator=generator)
-        taps = torch.empty(c.d_sae, c.rank * c.window).uniform_(-1, 1, generator=generator)
+        self.shard = shard
+        directions = shard.uniform(c.d_sae, c.rank * c.d_in, 1, generator).view(-1, c.d_in)
+        taps = shard.uniform(c.d_sae, c.rank * c.window, 1, generator)
         self.dec_directions = nn.Parameter(normalize(directions))
         self.dec_filters = nn.Parameter(normalize(taps) / c.filter_gain)
         self.enc_directions = nn.Parameter(normalize(directions))
         self.enc_filters = nn.Parameter(self._unit_filters().detach().flatten(1) / c.filter_gain)
-        self.b_enc = nn.Parameter(torch.zeros(c.d_sae))
+        self.b_enc = nn.Parameter(torch.zeros(len(taps)))
         self.b_dec = nn.Parameter(torch.zeros(c.d_in))
-        self.dead = anti_dead.DeadLatents(c.d_sae, c.dead_threshold)
+        self.dead = anti_dead.DeadLatents(c.d_sae, c.dead_threshold, shard)
 
     def _by_latent(self, weight: Tensor) -> Tensor:
         """Directions or filters as (latents, rank, their length)."""
-        return weight.view(self.config.d_sae, self.config.rank, -1)
+        return weight.view(self._latents_held(), self.config.rank, -1)
 
     def _encoder_filters(self) -> Tensor:
         return self._by_latent(self.enc_filters) * self.config.filter_gain
@@ -101,12 +111,13 @@ class TXCConv(Dictionary):
         if not (self.b_dec.requires_grad and torch.is_grad_enabled()):
             return x - centre, self.b_enc
         # This shift is zero. It gives b_dec its gradient, with no need for that of every token.
-        shift = (self.enc_directions.detach() @ (self.b_dec - centre)).view(len(self.b_enc), -1)
+        zero = self.shard.shared(self.b_dec) - centre
+        shift = (self.enc_directions.detach() @ zero).view(len(self.b_enc), -1)
         gains = self._encoder_filters().detach().sum(2)
         return x - centre, self.b_enc - (gains * shift).sum(1)
 
     def _encode(self, x: Tensor, bias: Tensor) -> Codes:
-        select = partial(selection.top_k, k=self.config.budget)
+        select = partial(self.shard.top_k, k=self.config.budget)
         taps = self._encoder_filters()
         return filters.encode(x, self.enc_directions, taps, bias, select)
 
@@ -127,7 +138,8 @@ class TXCConv(Dictionary):
         return Codes.cat([self._encode(*self._input(part)) for part in parts])
 
     def decode_windows(self, codes: Codes) -> Tensor:
-        return filters.decode(codes, self.dec_directions, self._unit_filters()) + self.b_dec
+        decoded = filters.decode(codes, self.dec_directions, self._unit_filters())
+        return self.shard.sum(decoded) + self.b_dec
 
     @torch.no_grad()
     def slabs(self) -> Tensor:
@@ -143,7 +155,7 @@ class TXCConv(Dictionary):
         return {self.dec_directions: True}
 
     def n_dead(self) -> int:
-        return int(self.dead.mask().sum())
+        return int(self.dead.count())
 
     @torch.no_grad()
     def initialise(self, batch: Batch) -> None:
@@ -160,7 +172,7 @@ class TXCConv(Dictionary):
         x, bias = self._input(batch.x)
         codes = self._encode(x, bias)
         self.dead.observe(codes, tokens)
-        decoded = filters.decode(codes, self.dec_directions, taps)
+        decoded = self.shard.sum(filters.decode(codes, self.dec_directions, taps))
         error, residual = ops.squared_error(decoded, self.b_dec.expand(len(slots), -1), target)
         total = error / (len(target) * len(slots))
         if at_risk is not None and len(at_risk):

@@ -78,25 +78,26 @@ class TXCPro(Crosscoder):
             self._input(windows[:, 0]) * mask, k, tokens
         )
         shifted = [self._training_codes(self._input(windows[:, s]) * mask, k)[0] for s in c.shifts]
-        # TopK's entries come k to a row, so a range of samples is a slice of these.
-        indices = torch.stack([z.indices.view(n, k) for z in (anchors, *shifted)], 1)
-        values = torch.stack([z.values.view(n, k) for z in (anchors, *shifted)], 1)
+        # TopK's entries come equally many to a row, so a range of samples is a slice of these.
+        indices = torch.stack([z.indices.view(n, -1) for z in (anchors, *shifted)], 1)
+        values = torch.stack([z.values.view(n, -1) for z in (anchors, *shifted)], 1)
 
         total, anchor_hats = windows.new_zeros(()), []
         edges = [0, *starts.bincount().cumsum(0).tolist()]
         for start, (a, b) in enumerate(pairwise(edges)):
             views = [windows[a:b, s, start : start + c.t_sample].flatten(1) for s in shifts]
             x = torch.stack(views, 1).flatten(0, 1)
-            codes = Codes.from_rows(indices[a:b].view(-1, k), values[a:b].view(-1, k), c.d_sae)
+            rows = indices[a:b].flatten(0, 1), values[a:b].flatten(0, 1)
+            codes = Codes.from_rows(*rows, anchors.n_latents)
             columns = slice(start * c.d_in, (start + c.t_sample) * c.d_in)
             error, x_hat = self._nested_error(codes, x, columns)
             total = total + c.reconstruction_weight * error / tokens
             anchor_hats.append(x_hat[:: len(shifts)].detach())
 
-        h = max(1, int(c.high_fraction * c.d_sae))
-        high = unit_rows(anchors.first_latents(h))
-        for shift, partner in zip(c.shifts, shifted, strict=True):
-            total = total + info_nce(high, unit_rows(partner.first_latents(h))) / (1 + shift)
+        h = self.shard.size(max(1, int(c.high_fraction * c.d_sae)))
+        high, *partners = (unit_rows(z.first_latents(h), self.shard) for z in (anchors, *shifted))
+        for shift, partner in zip(c.shifts, partners, strict=True):
+            total = total + info_nce(high, partner, self.shard) / (1 + shift)
 
         if dead_estimate is not None:
             sampled = torch.arange(n, device=self.device)[:, None], slots

@@ -165,7 +165,8 @@ class Codes:
         The other entries stay, as zeros: dropping them would make the host wait for a GPU.
         """
         values = self.values * (self.indices < count)
-        return Codes(self.rows, self.indices % count, values, (*self.shape[:-1], count))
+        width = max(count, 1)
+        return Codes(self.rows, self.indices % width, values, (*self.shape[:-1], width))
 
     def fired(self) -> Tensor:
         """(latents,): whether each latent is active in any row."""

@@ -13,6 +13,7 @@ from tempbench.dictionaries import FAMILIES, Dictionary, DictionaryConfig, build
 from tempbench.dictionaries.base import ImpossibleError
 from tempbench.errors import InputError, choose, require
 from tempbench.fields import field_types, plain
+from tempbench.shard import ALONE, Shard
 from tempbench.shipped import shipped
 from tempbench.training.trainer import TrainConfig
 
@@ -197,10 +198,12 @@ def architecture(arch: str | Own, name: str | None = None) -> Architecture:
     )
 
 
-def fresh(config: DictionaryConfig, seed: int, own: Own | None = None) -> Dictionary:
+def fresh(
+    config: DictionaryConfig, seed: int, own: Own | None = None, shard: Shard = ALONE
+) -> Dictionary:
     """A dictionary that has seen no data. A user's instance is copied, never changed."""
     if own is None:
-        return build(config, seed)
+        return build(config, seed, shard)
     if isinstance(own, Dictionary):
         made = deepcopy(own)
         made.config = config

@@ -16,7 +16,7 @@ def live_latents(dictionary: Dictionary, cache: Cache) -> Tensor:
         if len(row.x) >= c.window:
             codes = dictionary.encode(row.x)
             real = ~row.is_bos.unfold(0, c.window, 1).any(1).to(fired.device)
-            fired |= codes.where(real[codes.rows]).fired()
+            fired |= dictionary.shard.join(codes.where(real[codes.rows]).fired(), c.n_latents)
             if fired.all():
                 break
     return fired

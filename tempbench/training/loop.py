@@ -17,11 +17,9 @@ from tempbench.devices import threads
 from tempbench.dictionaries import Dictionary
 from tempbench.dictionaries.folder import CHECKPOINT, WEIGHTS
 from tempbench.errors import InputError
-from tempbench.files import write_tensors
 from tempbench.metrics.reconstruction import Unexplained
 from tempbench.training.trainer import Trainer, is_toy
 
-CHECKPOINT_SECONDS = 180
 HELD_OUT_WINDOWS, HELD_OUT_SEQUENCES = 1024, 16
 
 
@@ -70,8 +68,8 @@ def held_out_scores(dictionary: Dictionary, batch: Batch) -> tuple[float, float]
     else:
         codes, reconstruction, _ = dictionary.reconstruct(batch.x)
         unexplained.add(dictionary.windows(batch.x)[real], reconstruction[real])
-    active = real.flatten()[codes.rows].sum() / real.sum() / dictionary.config.slots
-    return unexplained.fraction(), active.item()
+    active = dictionary.shard.sum(real.flatten()[codes.rows].sum())
+    return unexplained.fraction(), (active / real.sum() / dictionary.config.slots).item()
 
 
 @contextmanager
@@ -91,7 +89,8 @@ def _stop_requests() -> Iterator[list[int]]:
 def _check(trainer: Trainer, losses: list[Tensor], checkpoint: Path) -> None:
     """Stop with an InputError if any of the latest losses, or any weight, is not finite."""
     finite = torch.stack(losses).isfinite().tolist()
-    if all(finite) and all(p.sum().isfinite() for p in trainer.dictionary.parameters()):
+    sound = all(finite) and all(p.sum().isfinite() for p in trainer.dictionary.parameters())
+    if not trainer.dictionary.shard.any(not sound):
         return
     step = trainer.steps_done - len(finite) + 1 + [*finite[:-1], False].index(False)
     kept = f"The last good checkpoint is {checkpoint}" if checkpoint.exists() else "Nothing is kept"
@@ -110,19 +109,19 @@ def fit(
     The caller removes the checkpoint, once it has recorded the result.
     """
     c, checkpoint = trainer.config, folder / CHECKPOINT
+    shard = trainer.dictionary.shard
     losses: list[Tensor] = []
     last = min(until or c.steps, c.steps)
     cores = 1 if is_toy(trainer.dictionary.config) else torch.get_num_threads()
     with _stop_requests() as stops, threads(cores):
         while trainer.steps_done < last:
+            began = time.monotonic()
             losses.append(trainer.step())
             step = trainer.steps_done
-            stopping = bool(stops)
+            # A signal may reach only one process of a sharded run, and each has its own clock.
+            stopping, due = shard.totals(len(stops), shard.leads and trainer.schedule.is_due())
             measure = step % c.eval_every == 0 or step == c.steps
-            if c.checkpoint_every:
-                save = stopping or step % c.checkpoint_every == 0
-            else:
-                save = stopping or time.monotonic() - trainer.saved_at > CHECKPOINT_SECONDS
+            save = stopping or (step % c.checkpoint_every == 0 if c.checkpoint_every else due)
             point = None
             # Reading a loss waits for the GPU, so they are checked a batch at a time.
             if measure or save or step == last or len(losses) == 100:
@@ -132,6 +131,7 @@ def fit(
                     point = Point(step, losses[-1].item(), *scores, trainer.dictionary.n_dead())
                 losses.clear()
             observer.stepped(point)
+            trainer.schedule.stepped(time.monotonic() - began)
             if save:
                 try:
                     observer.flush()
@@ -139,11 +139,11 @@ def fit(
                     trainer.save(checkpoint)
             if stopping:
                 raise KeyboardInterrupt
-    if stops:  # it came after the last step's look
+    if shard.any(bool(stops)):  # it came after the last step's look
         trainer.save(checkpoint)
         raise KeyboardInterrupt
     if trainer.steps_done < c.steps:
         return
     observer.flush()
     trainer.dictionary.eval()
-    write_tensors(folder / WEIGHTS, trainer.dictionary.state_dict())
+    trainer.write_weights(folder / WEIGHTS)

@@ -1,11 +1,13 @@
 """Adam with loss scaling, projection, clipping and renormalisation, in two passes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 
 from tempbench.errors import require
+from tempbench.shard import ALONE, Shard
 from tempbench.sparse import ops
 from tempbench.sparse.kernels import Parameter, kernels_for
 
@@ -21,6 +23,8 @@ class FusedAdam:
     With `scale_loss`, a step whose gradients overflow is skipped and halves the loss scale, and
     2,000 good steps in a row double it. `moments` is the dtype of Adam's two moments: float32, or
     bfloat16 with stochastic rounding.
+
+    The gradient's norm is that of all shards. `split` names the parameters that they divide.
     """
 
     def __init__(
@@ -29,6 +33,8 @@ class FusedAdam:
         constraints: Mapping[Tensor, bool],
         scale_loss: bool = False,
         moments: torch.dtype = torch.float32,
+        shard: Shard = ALONE,
+        split: Collection[str] = (),
     ) -> None:
         self._scale_loss = scale_loss
         self._parameters: dict[str, Parameter] = {}
@@ -61,6 +67,8 @@ class FusedAdam:
             set(constraints) <= set(module.parameters()),
             "constraints() must name the parameters themselves, not views or copies of them.",
         )
+        self._shard = shard
+        self._counted = [shard.leads or name in split for name in self._parameters]
         self._sources = {p.source for p in self._parameters.values()}
         self.scale = weight.new_tensor(FIRST_SCALE if scale_loss else 1.0)
         self._updates = weight.new_zeros((), dtype=torch.long)
@@ -84,7 +92,8 @@ class FusedAdam:
         """Update the weights, clear the gradients, and return the norm before clipping."""
         kernels, unscale = kernels_for(self.scale), self.scale.reciprocal()
         measured = [kernels.measure(p, unscale) for p in self._parameters.values()]
-        norm = kernels.squared_norm(measured).sqrt()
+        squares = kernels.squared_norm(list(compress(measured, self._counted)))
+        norm = self._shard.sum(squares).sqrt()
         factors = kernels.factors(norm, unscale, self._updates, lr)
         for p, measures in zip(self._parameters.values(), measured, strict=True):
             kernels.update(p, measures, factors)

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,10 +17,12 @@ from tempbench.activations.sinks import report_leading_outliers
 from tempbench.activations.stream import Stream, StreamSampler
 from tempbench.devices import describe, make_room, training_device
 from tempbench.dictionaries import Dictionary, DictionaryConfig
+from tempbench.dictionaries.base import ImpossibleError
 from tempbench.dictionaries.checks import check_local
 from tempbench.dictionaries.folder import CHECKPOINT, load, write_config
 from tempbench.files import intact, is_sound_checkpoint, read_tensors, write_tensors
 from tempbench.progress import bar, log
+from tempbench.shard import ALONE, Shard
 from tempbench.training.architectures import Architecture, Own, Shape, architecture, fresh
 from tempbench.training.live import live_latents
 from tempbench.training.loop import Observer, Point, fit, held_out_batch, held_out_scores
@@ -51,10 +53,21 @@ class Setup:
     config: DictionaryConfig
     training: TrainConfig
     own: Own | None = None
+    shard: Shard = ALONE
+    """The latents that this process trains, which changes the weights only by rounding."""
 
     @staticmethod
     def of(arch: Architecture, settings: Mapping[str, Any], shape: Shape) -> "Setup":
         return Setup(*arch.resolve(settings, shape), arch.own)
+
+    def over(self, shard: Shard) -> "Setup":
+        """The same run, of which this process trains one shard."""
+        if self.config.d_sae < shard.count:
+            raise ImpossibleError(
+                f"{shard.count} processes cannot share {self.config.d_sae} latents. Start fewer, "
+                "or raise --d-sae."
+            )
+        return replace(self, shard=shard)
 
     def start(
         self, cache: Cache, folder: Path | None = None, sampler: Sampler | None = None
@@ -63,7 +76,7 @@ class Setup:
 
         Without a `sampler` it reads stored activations, which in a streamed cache are held out.
         """
-        dictionary = fresh(self.config, self.training.seed, self.own)
+        dictionary = fresh(self.config, self.training.seed, self.own, self.shard)
         blank = {name: tensor.clone() for name, tensor in dictionary.state_dict().items()}
         rng = np.random.default_rng([self.training.seed, 0])
         if sampler is None:
@@ -71,14 +84,14 @@ class Setup:
         with torch.no_grad():
             count = self.config.samples_in(self.training.batch_size)
             dictionary.initialise(sampler.draw(count, rng, dictionary.device))
-        if folder:
+        if folder and self.shard.leads:
             state = dictionary.state_dict()
             write_tensors(folder / START, {k: t for k, t in state.items() if not t.equal(blank[k])})
         return dictionary
 
     def untrained(self, folder: Path) -> Dictionary:
         """The same dictionary as `start` gave, without the cache."""
-        dictionary = fresh(self.config, self.training.seed, self.own)
+        dictionary = fresh(self.config, self.training.seed, self.own, self.shard)
         dictionary.load_state_dict(read_tensors(folder / START), strict=False)
         return dictionary
 
@@ -88,7 +101,7 @@ class Setup:
         if not cache.manifest.streamed:
             return samples(cache, c, t)
         return StreamSampler(
-            stream or Stream(cache),
+            stream or Stream(cache, shard=self.shard),
             cache.layers,
             c.sample_length,
             c.samples_in(t.batch_size),
@@ -118,21 +131,26 @@ class Setup:
         monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
         epochs = training.steps * config.samples_in(training.batch_size) / len(sampler)
         log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(sampler):,}")
+        if self.shard.count > 1:
+            log.info("%d processes share its %d latents.", self.shard.count, config.d_sae)
         if sampler.fixed:
             make_room()
-        if not sampler.fixed and intact(folder / START):  # this spares the model a buffer
+        shard = self.shard
+        # This spares the model a buffer. The first process decides, as it may be writing the file.
+        if not sampler.fixed and shard.any(shard.leads and intact(folder / START)):
             start = self.untrained(folder)
         else:
             start = self.start(cache, folder, sampler)
         trainer = Trainer(start, training, sampler, training_device(training.mps))
         where, kernels = describe(trainer.device), trainer.kernels.name
         log.info("It runs on %s in %s, with the %s kernels.", where, trainer.precision, kernels)
-        if is_sound_checkpoint(checkpoint):
+        if shard.any(shard.leads and is_sound_checkpoint(checkpoint)):
             trainer.restore(checkpoint)
             log.info("Resuming from step %d.", trainer.steps_done)
         elif checkpoint.exists():
             log.warning("%s is damaged, so the run starts again.", checkpoint)
-        write_config(folder, trainer.dictionary, about)
+        if shard.leads:
+            write_config(folder, trainer.dictionary, about)
         held_out = held_out_batch(monitor, trainer.dictionary)
         if self.own:
             check_local(trainer.dictionary.eval(), held_out.x)
@@ -146,9 +164,10 @@ class Setup:
         name: str,
         about: Mapping[str, Any],
         observe: Callable[[int], AbstractContextManager[Observer]],
+        stream: Stream | None = None,
     ) -> Summary:
         """`begin` the run and take it to its end."""
-        with self.begin(cache, folder, name, about, observe) as run:
+        with self.begin(cache, folder, name, about, observe, stream) as run:
             run.advance()
         return run.summary()
 
@@ -190,7 +209,7 @@ class Training:
             nmse=nmse if np.isfinite(nmse) else None,
             l0=l0,
             dead=dictionary.n_dead(),
-            parameters=sum(p.numel() for p in dictionary.parameters() if p.requires_grad),
+            parameters=self.trainer.parameters(),
             tokens_seen=self.trainer.tokens_seen,
             precision=self.trainer.precision,
             dead_fraction=dead_fraction,

@@ -1,6 +1,6 @@
 """One training step, and the state that a checkpoint has to hold."""
 
-import time
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +16,8 @@ from tempbench.devices import DTYPES, Precision, resolve_precision, seeded
 from tempbench.dictionaries import Dictionary, DictionaryConfig, is_custom
 from tempbench.dictionaries.base import Loss
 from tempbench.errors import require, require_positive
-from tempbench.files import read_tensors, write_checkpoint
 from tempbench.sparse.kernels import PLAIN, Kernels, kernels_for, quickest, using
+from tempbench.training.checkpoints import Schedule, State
 from tempbench.training.optimiser import FusedAdam
 
 SMOKE_STEPS = 1000
@@ -53,7 +53,7 @@ class TrainConfig:
     eval_every: int = field(default=100, compare=False)
     """Steps between points of the held-out curve."""
     checkpoint_every: int | None = field(default=None, compare=False)
-    """Steps between checkpoints; by default, one every three minutes."""
+    """Steps between checkpoints; by default three minutes, or more if they are slow."""
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "batch_size", "lr", "eval_every", "checkpoint_every")
@@ -106,10 +106,16 @@ class Trainer:
         self.config, self.device = config, device
         self.precision = resolve_precision(config.precision, device)
         self.optimiser = FusedAdam(
-            dictionary, dictionary.constraints(), self.precision == "fp16", DTYPES[config.moments]
+            dictionary,
+            dictionary.constraints(),
+            self.precision == "fp16",
+            DTYPES[config.moments],
+            shard=dictionary.shard,
+            split=dictionary.split_by_latent,
         )
         self.steps_done = self.tokens_seen = 0
-        self.saved_at = time.monotonic()
+        state = self._state(self._tensors())
+        self.schedule = Schedule(sum(map(state.size, state.tensors)))
         self._sampler = sampler
         self._custom = is_custom(dictionary)
         count = dictionary.config.samples_in(config.batch_size)
@@ -165,18 +171,34 @@ class Trainer:
         moments = {f"optimiser.{name}": t for name, t in self.optimiser.state().items()}
         return self.dictionary.state_dict() | moments
 
+    def _state(self, tensors: dict[str, Tensor]) -> State:
+        d = self.dictionary
+        # A parameter's moments are split as it is, and their names end in its own.
+        split = {name for name in tensors if name.endswith(d.split_by_latent)}
+        return State(tensors, split if d.shard.count > 1 else (), d.shard, d.config.n_latents)
+
+    def parameters(self) -> int:
+        """The number of weights that are trained, in all shards."""
+        named = self.dictionary.named_parameters()
+        state = self._state({name: p for name, p in named if p.requires_grad})
+        return sum(math.prod(state.shape(name)) for name in state.tensors)
+
+    def write_weights(self, path: Path) -> None:
+        """Write the whole dictionary's weights."""
+        self._state(self.dictionary.state_dict()).write(path)
+
     def save(self, path: Path) -> None:
         """Write a checkpoint: the weights, the optimiser's state and the step."""
         progress = torch.tensor([self.steps_done, self.tokens_seen])
-        write_checkpoint(path, self._tensors() | {"progress": progress})
-        self.saved_at = time.monotonic()
+        with self.schedule.saving():
+            self._state(self._tensors() | {"progress": progress}).write(path, checksum=True)
 
     def restore(self, path: Path) -> None:
-        """Continue from a checkpoint that `save` wrote."""
-        saved = read_tensors(path)
+        """Continue from a checkpoint that `save` wrote, with any number of processes."""
+        progress = torch.zeros(2, dtype=torch.long)
+        tensors = self._tensors() | {"progress": progress}
         if self.precision != "fp16":
             # The run may have started on a GPU that needed loss scaling.
-            saved["optimiser.scale"] = self.optimiser.scale
-        for name, tensor in self._tensors().items():
-            tensor.copy_(saved[name])
-        self.steps_done, self.tokens_seen = saved["progress"].tolist()
+            del tensors["optimiser.scale"]
+        self._state(tensors).read(path)
+        self.steps_done, self.tokens_seen = progress.tolist()

@@ -1,0 +1,139 @@
+"""When a run writes a checkpoint, and how its tensors reach a file from any number of processes."""
+
+import json
+import math
+import time
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tempbench.files import raw_bytes, read_tensors, replacing, write_checkpoint, write_tensors
+from tempbench.shard import Shard
+
+LEAST_SECONDS = 180
+TIME_SHARE = 0.04
+"""A checkpoint's time over that of the training before it. This leaves slack below 5%."""
+SLOW_DISK = 100e6
+"""The bytes a second at which the first checkpoint is expected to be written."""
+_DTYPE_NAMES = {torch.long: "I64", torch.float32: "F32", torch.bfloat16: "BF16"}
+
+
+class Schedule:
+    """Says when a checkpoint is due: after three minutes, or later if it takes long to write.
+
+    Only a run's own steps pay for it, so runs that take turns also keep to the share.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._cost = size / SLOW_DISK
+        self._saved_at = time.monotonic()
+        self._trained = 0.0
+
+    def stepped(self, seconds: float) -> None:
+        """Count the time of a step."""
+        self._trained += seconds
+
+    def is_due(self) -> bool:
+        waited = time.monotonic() - self._saved_at
+        return waited > LEAST_SECONDS and TIME_SHARE * self._trained > self._cost
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Time the block, which writes a checkpoint, and start the wait for the next."""
+        start = time.monotonic()
+        yield
+        self._saved_at = time.monotonic()
+        self._cost = self._saved_at - start
+        self._trained = 0
+
+
+@dataclass(frozen=True)
+class State:
+    """A process's tensors by name. In a file they are whole, however many processes there were."""
+
+    tensors: Mapping[str, Tensor]
+    split: Collection[str]
+    """The names of those that hold only the rows of this process's latents."""
+    shard: Shard
+    latents: int
+
+    def _by_latent(self, name: str) -> Tensor:
+        return self.tensors[name].view(self.shard.size(self.latents), -1)
+
+    def shape(self, name: str) -> list[int]:
+        """The shape of the whole tensor."""
+        shape = list(self.tensors[name].shape)
+        if name in self.split:
+            shape[0] = shape[0] // self.shard.size(self.latents) * self.latents
+        return shape
+
+    def size(self, name: str) -> int:
+        """The bytes of the whole tensor."""
+        return math.prod(self.shape(name)) * self.tensors[name].itemsize
+
+    def _pieces(self, name: str) -> Iterator[Tensor]:
+        """The whole tensor, piece by piece, as the first process receives it."""
+        if name not in self.split:
+            yield self.tensors[name]
+            return
+        own = self._by_latent(name)
+        for piece in self.shard.pieces(self.latents, own[0].nbytes):
+            yield self.shard.collect(own[self.shard.within(piece)], piece.stop - piece.start)
+
+    def _write_collected(self, path: Path, checksum: bool) -> None:
+        """Write the safetensors format by hand, since its library takes only whole tensors."""
+        header, places, end = {}, {}, 0
+        state = self
+        if checksum:
+            tensors = {**self.tensors, "checksum": torch.tensor(0)}
+            state = State(tensors, self.split, self.shard, self.latents)
+        for name, tensor in sorted(state.tensors.items(), key=lambda item: -item[1].itemsize):
+            places[name] = end  # the widest types come first, which aligns them all
+            end += state.size(name)
+            header[name] = {
+                "dtype": _DTYPE_NAMES[tensor.dtype],
+                "shape": state.shape(name),
+                "data_offsets": [places[name], end],
+            }
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with replacing(path) as partial, partial.open("wb") as file:
+            start, value = file.write(len(text).to_bytes(8, "little") + text), 0
+            for name in sorted(self.tensors):
+                file.seek(start + places[name])
+                value = zlib.crc32(name.encode(), value)
+                for piece in map(raw_bytes, self._pieces(name)):
+                    file.write(piece)
+                    value = zlib.crc32(piece, value)
+            if checksum:
+                file.seek(start + places["checksum"])
+                file.write(raw_bytes(torch.tensor(value)))
+
+    def write(self, path: Path, checksum: bool = False) -> None:
+        """Write one file, as `write_checkpoint` does or, without `checksum`, `write_tensors`."""
+        if self.shard.count == 1:
+            (write_checkpoint if checksum else write_tensors)(path, self.tensors)
+        elif self.shard.leads:
+            self._write_collected(path, checksum)
+        else:
+            for name in sorted(self.tensors):
+                for _ in self._pieces(name):
+                    pass
+        self.shard.totals(0)  # the others wait here, as NCCL would give up on a slow disk
+
+    def read(self, path: Path) -> None:
+        """Copy this process's part of the file into the tensors."""
+        for name, tensor in self.tensors.items():
+            if name not in self.split:
+                tensor.copy_(read_tensors(path)[name])
+                continue
+            own = self._by_latent(name)
+            for piece in self.shard.pieces(self.latents, own[0].nbytes):
+                # The file is mapped anew for each piece, so that the last one leaves memory.
+                saved = read_tensors(path)[name].view(self.latents, -1)
+                own[self.shard.within(piece)] = self.shard.own(saved[piece])
