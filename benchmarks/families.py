@@ -2,16 +2,19 @@
 
     python benchmarks/families.py [MODEL_TYPE ...]
 
-Prints a line for each class and then the table of docs/models.md. The exit code is 1 if any
-class is neither right nor refused. Nothing is downloaded.
+Prints a line for each class, and then the counts of docs/models.md. A run over all classes also
+writes docs/model-classes.csv. The exit code is 1 if any class is neither right nor refused.
+Nothing is downloaded.
 """
 
+import csv
 import sys
 import tempfile
 import textwrap
 import warnings
-from collections import defaultdict
+from collections import Counter
 from itertools import cycle, islice
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +29,7 @@ from tempbench.lm.choosing import Chooser
 from tempbench.lm.generation import Sampling, generate
 from tempbench.lm.model import LanguageModel
 
+TABLE = Path(__file__).parents[1] / "docs" / "model-classes.csv"
 MOST_PARAMETERS = 20_000_000
 LAYERS, STEPS, END = 4, 5, 1
 PROMPTS = [[5, 40, 50, 60, 70, 80, 21, 22, 23, 24, 25], [5, 90, 17], [5, 90, 17]]
@@ -183,15 +187,18 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    groups = defaultdict(list)
+    outcomes = {}
     for kind in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         result, details = outcome(kind)
-        groups[result].append(kind)
+        outcomes[kind] = result
         print(f"{kind}: {result}. {textwrap.shorten(details, 200)}", flush=True)
-    print("\n| Outcome | Count | Model types |\n|---|---|---|")
-    for result, kinds in sorted(groups.items()):
-        print(f"| {result} | {len(kinds)} | {', '.join(kinds)} |")
-    sys.exit("Wrong" in groups)
+    for result, count in Counter(outcomes.values()).most_common():
+        print(f"{count:4} {result}")
+    if not sys.argv[1:]:
+        with TABLE.open("w", newline="") as file:
+            rows = [("model_type", "outcome"), *outcomes.items()]
+            csv.writer(file, lineterminator="\n").writerows(rows)
+    sys.exit("Wrong" in outcomes.values())
 
 
 if __name__ == "__main__":

@@ -131,6 +131,11 @@ class Planner:
                 yield theirs, "Another process is making it here. Merge again once that has ended."
 
     def plan(self, ours: dict[str, Record]) -> Plan:
+        """Take the work that is missing here, or is unfinished here and finished there.
+
+        Work that is finished here stays, and gets the other's folder if its own was removed.
+        Caches of one key count as one, though devices may round differently.
+        """
         plan = Plan()
         for record, reason in self._obstacles(ours):
             lost = _with_dependents([record.key], self._theirs.values())

@@ -1,4 +1,6 @@
 description: The paper's backtracking study (section 5.2, appendix F), from problems to figures.
+# As in the paper, the dictionaries train for hundreds of epochs on the traces that detection scores.
+# For a held-out score, give `eval backtracking --data` other traces.
 parameters:
   out: tempbench-report
   traces: backtracking-traces.jsonl

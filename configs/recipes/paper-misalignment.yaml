@@ -1,4 +1,5 @@
 description: The paper's emergent-misalignment study (section 5.3, appendix D).
+# The paper does not give the steps or every sparsity. Those follow its authors' code, or the defaults.
 parameters:
   out: tempbench-report
   model: qwen2.5-7b-instruct

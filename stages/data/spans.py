@@ -19,7 +19,10 @@ from tempbench.progress import log
 
 MOST_TASKS = 200
 CUT_SHARE = 0.05
-"""If more of the spans than this cut through a word, their offsets are probably miscounted."""
+"""If more of the spans than this cut through a word, their offsets are probably miscounted.
+
+A spreadsheet that rewrites the line ends inside a cell shifts them, for instance.
+"""
 SPAN_FORMS = "Write each span as {start, end, label} or as [start, end, label]."
 _LIST = re.compile(r"""\s*\[\s*([\[\]{("']|-?\d+\s*[,\s]|$)""")
 _STRING = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")

@@ -29,7 +29,11 @@ class LabelsConfig(TextsConfig):
     group_column: str | None = None
     """Rows that share its value stay on one side of the split."""
     layout: Literal["labels", "winogrande", "wsc", "wsc-target"] = "labels"
-    """For a file in the columns of WinoGrande, or of WSC with its spans flat or in `target`."""
+    """For a file in the columns of WinoGrande, or of WSC with its spans flat or in `target`.
+
+    WinoGrande has `sentence`, `option1`, `option2` and `answer`. WSC has `text`, `label`,
+    `span1_text`, `span2_text` and `span2_index`.
+    """
     per_class: int = 2500
     """The most rows to use of each class, both sides together."""
 

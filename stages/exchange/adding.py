@@ -23,7 +23,12 @@ def _frozen(dictionary: Dictionary) -> Dictionary:
 
 
 class AddStep(Step):
-    """Saves a built-in kind of dictionary as `import` does. Any other is only kept in memory."""
+    """Saves a built-in kind of dictionary as `import` does. Any other is only kept in memory.
+
+    That one is keyed by its weights and its results on the held-out sample that `train` reports
+    on, not by its name. Scoring is refused if it changes afterwards. The user's object is never
+    altered.
+    """
 
     has_jobs = True
 

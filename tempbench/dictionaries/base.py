@@ -141,7 +141,8 @@ class Dictionary(nn.Module, ABC):
     depends neither on later positions nor on other sequences.
 
     A subclass sets `self.config` and its weights in `__init__(self, config, generator)`, and
-    defines `encode_windows` and `decode_windows`. Every other method has a default.
+    defines `encode_windows` and `decode_windows`. Every other method has a default. It reads
+    `config.budget`, since `k_pos` is None under `k_win`. Its config's own defaults are honoured.
     """
 
     config: DictionaryConfig

@@ -32,7 +32,10 @@ KEPT_ENTRIES = 160_000_000
 EXACT_WIDTH, EXACT_DENSE_WIDTH = 512, 4096
 """Up to these widths, a probe on all features is solved exactly."""
 ITERATED_ENTRIES = 1 << 25
-"""A wider one is fitted on evenly spaced training rows that hold at most this many entries."""
+"""A wider one is fitted on evenly spaced training rows that hold at most this many entries.
+
+A pooled code has more entries in a row, so it gets fewer rows.
+"""
 SHUFFLED_WINDOWS = 512
 
 Blocks = Callable[[], Iterator[Block]]

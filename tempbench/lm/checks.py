@@ -32,7 +32,10 @@ def trial_ids(model: Any, count: int) -> list[int]:
 
 
 def differs(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether any vector (..., n) is further from its match than rounding in `dtype` explains."""
+    """Whether any vector (..., n) is further from its match than rounding in `dtype` explains.
+
+    That is 0.1% in float32, 1.6% in float16 and 12.5% in bfloat16.
+    """
     error = (found.float() - expected.float()).norm(dim=-1)
     tolerance = max(1e-3, 16 * torch.finfo(dtype).eps)
     return bool((error > tolerance * expected.float().norm(dim=-1)).any())
@@ -57,7 +60,7 @@ def _centred(logits: Tensor) -> Tensor:
 def refusal(model: Any, name: str, fault: str) -> InputError:
     return InputError(
         f"Cannot use {name} ({type(model).__name__}): {fault}. Choose another model; "
-        "docs/models.md lists the classes that work."
+        "docs/model-classes.csv lists the classes that work."
     )
 
 

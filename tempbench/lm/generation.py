@@ -202,7 +202,8 @@ def generate(
     """Each row's new tokens, without the one that ends it.
 
     A row's random draws depend on its seed alone. Its logits can differ in the last bits from
-    one batch shape to another, so finished rows stay in the batch.
+    one batch shape to another, so finished rows stay in the batch. At equal shape, a write of
+    zero gives exactly the unsteered text.
     """
     model, device = lm.model, lm.device
     limit = sampling.max_tokens
