@@ -1,22 +1,152 @@
-# A caption for each figure, which keeps its number in the paper.
-captions:
-  figure-1c: Each architecture on each task
-  figure-2: Recovery of hidden structure
-  figure-3: Probing scores
-  figure-4a: Inducing backtracking
-  figure-4b: Detecting backtracking
-  figure-5a: Steering alignment
-  figure-5b: Detecting misalignment
-  figure-6: Probing, task by task
-  figure-7: Probing against the number of features
-  figure-8: Alignment against coherence
-  figure-9: Alignment over magnitudes
-  figure-10: Meaning or length
-  figure-11: Backtracking over magnitudes
-  figure-12: An example
-  figure-13: Training curves
-  figure-14: Rescued answers
-  figure-15: Coherence and backtracking
-  figure-16: Clusters of explanations
-  figure-17: The feature that each token has most to itself
-  span-survival: Which features are temporal
+# The report's own words. Each suite explains its metrics and controls in its Description.
+
+# Each figure's title, and how to read it. A figure keeps its number in the paper.
+figures:
+  figure-1c:
+    - Each architecture on each task
+    - The tables above, drawn. A tick marks the same dictionary before training.
+  figure-2:
+    - Recovery of hidden structure
+    - >-
+      Global scores ask whether a dictionary finds the hidden states, and local ones whether it
+      finds their noisy firings. Higher is better on every axis. Each point is one config.
+  figure-3:
+    - Probing scores
+    - A bar is a dictionary, a hollow mark is one of its controls, and a line is a control that needs no dictionary.
+  figure-4a:
+    - Inducing backtracking
+    - >-
+      Δgc is the number of backtracking events that steering adds for each question; higher is
+      better. The solid bar is a maximum over magnitudes, which noise lifts. The hatched one is not.
+  figure-4b:
+    - Detecting backtracking
+    - &detection S is the number of features that the probe reads. A bar is a dictionary, and a hollow mark is one of its controls.
+  figure-5a:
+    - Steering alignment
+    - >-
+      Δalign is how far steering moves the judge's alignment score, from 0 to 100, while the answers
+      stay coherent; higher is better. Noise widens the solid bar, but not the hatched one.
+  figure-5b: [Detecting misalignment, *detection]
+  figure-6:
+    - Probing, task by task
+    - Darker is better, and 0.5 is chance. Among many tasks, one or two are won by chance.
+  figure-7:
+    - Probing against the number of features
+    - A curve that rises early has found features that each tell much of the label.
+  figure-8:
+    - Alignment against coherence
+    - Each point is one steering strength α. Only points in the green band count. Both scores are the judge's, from 0 to 100.
+  figure-9:
+    - Alignment over magnitudes
+    - α is the steering strength. A finalist is a feature that passed the study's earlier rounds.
+  figure-10:
+    - Meaning or length
+    - Δμ is a feature's mean on rejected responses less that on chosen ones. The top features are those with the largest |Δμ|.
+  figure-11:
+    - Backtracking over magnitudes
+    - Δgc is the number of backtracking events that steering adds for each question; higher is better. m* is the magnitude with the most.
+  figure-12:
+    - An example
+    - One question, continued without and with steering at the magnitude m.
+  figure-13:
+    - Training curves
+    - >-
+      NMSE is the reconstruction's squared error as a share of the variance, and lower is better.
+      L0 counts the active latents. Those past dead_threshold have not fired for that many
+      tokens, and fewer is better. The dashes and the last mark tell seeds apart.
+  figure-14:
+    - Rescued answers
+    - A rescue is an answer that steering at the best magnitude m* turns right, and a regression one that it turns wrong. Higher is better.
+  figure-15:
+    - Coherence and backtracking
+    - Each question's continuation at the best magnitude m*, as the judge graded it. More green is better.
+  figure-16:
+    - Clusters of explanations
+    - Each point is a feature. Those with similar explanations lie near each other, and the axes mean nothing.
+  figure-17:
+    - The feature that each token has most to itself
+    - A row is one feature over the whole text. A sharp diagonal means features of single tokens, and a band means features of several.
+  span-survival:
+    - Which features are temporal
+    - Each point is a feature. Those at the lower right write to several positions and depend on their order.
+  sweep:
+    - "{score} against {setting}"
+    - >-
+      A dictionary that lacks the setting is a level line. A dashed line is a per-token dictionary
+      with its best pooling on the test split, and grey lines are controls that need no dictionary.
+
+architectures:
+  topk: The TopK SAE, which reads one token.
+  sae-arditi: A plain TopK SAE, which reads one token.
+  matryoshka: The Matryoshka SAE, which reads one token and has nested groups of latents.
+  stacked: The Stacked SAE, a separate TopK SAE for each position of a window.
+  tsae: The T-SAE, which reads one token and is trained to give its neighbour a similar code.
+  tfa: Temporal feature analysis, which predicts a token's code from all the earlier ones.
+  tfa-pos: Temporal feature analysis with position encodings.
+  mlc: The multi-layer crosscoder, which reads one token at several layers.
+  txc-base: The temporal crosscoder (TXC), which gives one code to a window of tokens.
+  txc-pro: The temporal crosscoder with nested groups, a contrastive loss and sampled positions.
+  txc-conv: A convolutional temporal crosscoder, which reads a window of tokens.
+  external: A dictionary that was trained elsewhere.
+  own: An architecture of your own.
+
+# The columns of the report's tables, the verdicts, and the settings in dictionaries' names.
+terms:
+  seeds: The runs behind it, which differ only in their seed. Three or more are advised.
+  l0: The active latents for each position, as measured. A fair comparison has about the same on both sides.
+  verdict: Whether the window helps, by the rule that gives one of the answers below.
+  window helps: The interval is above 0.01, and the dictionary clearly beats its untrained self.
+  pooling is enough: The interval is below 0.01, and pooling a per-token code clearly beats one token.
+  one token is enough: The interval is below 0.01, and pooling adds nothing clear.
+  no signal: Neither the dictionary nor a rival clearly beats a constant guess.
+  undecided: The evidence is too weak for any other answer, or no rival was scored.
+  task: One label. The mean over tasks is the headline.
+  difference: The dictionary's score less its rival's, each as a mean over seeds.
+  95% interval: The range of differences that the data and the seeds allow.
+  rival: The per-token dictionary that did best on the validation split, and how it was pooled.
+  shuffling: Whether reordering each window's tokens lowers the score. If not, order plays no part.
+  score: The metric that is compared.
+  outcome: Whether the interval lies above zero, below it, or neither.
+  against: What the dictionary is compared with. It is not pooled.
+  window: The tokens that one code reads.
+  layer: The model's layer that is read.
+  k_pos: The active latents allowed for each position.
+  k_win: The active latents allowed for a whole window.
+  d_sae: The number of latents.
+  steps: The training steps.
+  lr: The learning rate.
+  batch_size: The samples in a training step.
+  preset: A named group of training settings.
+  run: One training of a dictionary, under the name that commands take.
+  seed: The seed of its initial weights and of its order of batches.
+  status: The last one recorded. Work that was killed stays "running".
+  steps_done: The training steps that it has completed.
+  nmse: {meaning: The held-out squared error as a share of the variance. Predicting the mean scores 1., better: lower}
+  parameters: The number of its weights.
+  seconds: The time that it trained for.
+  cache: The activations that it was trained on.
+  arch: The architecture.
+  smoke: Whether it has under 1,000 steps.
+  work: The name of a cache, run, evaluation or other job.
+  kind: What the job makes.
+  error: The reason that it stopped.
+  data: The pairs that were scored.
+  rank: Its place by the size of rejected_minus_chosen.
+  feature: The feature's number. Follow it to the feature's page.
+  length_r: The correlation of its difference within a pair with the difference in length. Near zero is better.
+  rejected_minus_chosen: Its mean activation on rejected responses less that on chosen ones.
+  label: What a model says that it responds to.
+  judge: The model that wrote the label.
+  m*: The steering magnitude that adds the most backtracking.
+  rescues: {meaning: Answers that turn right from magnitude 0 to m*.}
+  regressions: {meaning: Answers that turn wrong from magnitude 0 to m*., better: lower}
+  net: {meaning: Rescues less regressions.}
+  rescues at m*, uncut: {meaning: Answers that turn right from the uncut trace to m*.}
+  regressions at m*, uncut: {meaning: Answers that turn wrong from the uncut trace to m*., better: lower}
+  rescues at 0, uncut: Answers that turn right from the uncut trace with no steering, by sampling alone.
+  regressions at 0, uncut: Answers that turn wrong from the uncut trace with no steering, by sampling alone.
+  coh + bt: {meaning: Continuations that are coherent and backtrack.}
+  coh + no bt: Continuations that are coherent and do not backtrack.
+  inc + bt: {meaning: Continuations that are incoherent and backtrack., better: lower}
+  inc + no bt: {meaning: Continuations that are incoherent and do not backtrack., better: lower}
+  missing: {meaning: Continuations that lack a grade., better: lower}

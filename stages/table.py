@@ -4,10 +4,12 @@ import csv
 import io
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from tempbench.evals.description import Metric
 
 
 def visible(text: str) -> str:
@@ -21,12 +23,50 @@ def cell_text(value: Any) -> str:
     return visible(f"{value:.4g}" if isinstance(value, float) else str(value))
 
 
+class Marked(str):
+    """The text of a cell, with a link or bold type for the forms that can show them."""
+
+    link: str | None
+    bold: bool
+
+    def __new__(cls, text: object, link: str | None = None, bold: bool = False) -> Self:
+        marked = super().__new__(cls, text)
+        marked.link = link
+        marked.bold = bold
+        return marked
+
+
+def is_bold(value: Any) -> bool:
+    return isinstance(value, Marked) and value.bold
+
+
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
     title: str = ""
     notes: Sequence[str] = ()
+    name: str = ""
+    """The name of its files in a report, and its label in LaTeX."""
+    sql: str = ""
+    """A query that returns what it shows, at full precision."""
+    meanings: Mapping[str, Metric] = field(default_factory=dict)
+    """The meaning and good direction of its headings, and of other terms that it uses."""
+    bold_means: str = ""
+    """One more note, for the forms that show bold type."""
+
+    @property
+    def headings(self) -> list[str]:
+        """The columns' names, each with an arrow if its score has a good direction."""
+        arrows = {"higher": " ↑", "lower": " ↓", "neither": ""}
+        better = {name: arrows[metric.better] for name, metric in self.meanings.items()}
+        return [name + better.get(name, "") for name in self.columns]
+
+    @property
+    def printed_notes(self) -> list[str]:
+        """Its notes for a form that shows bold type."""
+        has_bold = any(is_bold(value) for row in self.rows for value in row)
+        return [*self.notes, self.bold_means] if has_bold else [*self.notes]
 
     def __str__(self) -> str:
         """Lay out the title, the aligned columns and the notes as plain text."""

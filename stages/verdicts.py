@@ -23,7 +23,11 @@ from tempbench.metrics.verdict import (
 
 Row = dict[str, Any]
 
-_STALE = "FROM verdict_sources ANTI JOIN verdict_rows USING (protocol, sources)"
+_STALE = """
+FROM verdict_sources
+ANTI JOIN (FROM verdict_rows WHERE against IS NULL OR rival_variant IS NOT NULL)
+    USING (protocol, sources)
+"""
 _SCORES = """
 SELECT h.*, c.draws, v.label, v.options, v.external, r.d_sae, r.window_size,
     (w.config -> 'windows')::INTEGER[] AS windows
@@ -150,14 +154,18 @@ def _advice(
     return None
 
 
-def _against(own: _Scored, rival: _Scored, control: str | None) -> str:
-    """The rival's label, the options in which it differs, and its control with what was chosen."""
+def _rival_columns(own: _Scored, rival: _Scored, control: str | None) -> Row:
+    """Name a rival by its label, the options in which it differs, and what its control chose."""
     words = [f"{k}={v}" for k, v in rival.options.items() if own.options.get(k) != v]
     name = " ".join([rival.rows[0]["label"], *words])
     choices = {row["choice"] for row in rival.rows if row["control"] == control} - {None}
-    if control is None:
-        return name
-    return f"{name}, {control}" + (f" ({choices.pop()})" if len(choices) == 1 else "")
+    if control and len(choices) == 1:
+        control = f"{control} ({choices.pop()})"
+    return {
+        "against": f"{name}, {control}" if control else name,
+        "rival_variant": rival.rows[0]["variant"],
+        "rival_control": control,
+    }
 
 
 def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
@@ -169,13 +177,15 @@ def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
         window = own.rows[0]["window_size"]
         rivals = {key: variants[key] for key in per_token if variants[key].was_given(window)}
         verdict = decide(scores[name], {key: scores[key] for key in rivals})
-        rival = variants[verdict.rival[0]] if verdict.rival else None
+        rival = dict.fromkeys(["against", "rival_variant", "rival_control"])
+        if verdict.rival:
+            rival = _rival_columns(own, variants[verdict.rival[0]], verdict.rival[1])
         mean, low, high = verdict.difference or (None, None, None)
         yield {
             **{column: own.rows[0][column] for column in ("eval_id", "task", "metric", "budget")},
             "variant": name,
             "answer": verdict.answer,
-            "against": _against(own, rival, verdict.rival[1]) if rival and verdict.rival else None,
+            **rival,
             "difference": mean,
             "low": low,
             "high": high,

@@ -229,7 +229,7 @@ def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, ro
         n["neighbour"] for n in near
     ]
     page.locator("#detail td a").first.click()
-    expect(page.locator("#about")).to_contain_text("TopK SAE")
+    expect(page.locator("#about")).to_contain_text("topk")
     expect_open(page, near[0]["neighbour"])
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import duckdb
+import pages
 import pytest
 from matplotlib.figure import Figure
 from matplotlib.image import imread
@@ -141,11 +142,13 @@ def report(store):
     texts, savefig = {}, Figure.savefig
 
     def save_small(figure, path):
+        if path.suffix != ".png":
+            path.touch()
+            return
         savefig(figure, path, dpi=30)
         texts[path.stem] = [text.get_text().strip() for text in figure.findobj(Text)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(site, "FORMATS", ["png"])
         patch.setattr(Figure, "savefig", save_small)
         site.write_report(store, store.root / "out")
     return store.root / "out", texts
@@ -162,7 +165,7 @@ def test_every_plot_is_drawn_and_no_figure_is_blank(report):
     out, _ = report
     names = {plot.name for plot in site.PLOTS} | {"figure-1c", "figure-13"}
     tables = {name for name in names if name.startswith("table")}
-    assert names - tables == set(shipped("report")["captions"])
+    assert names - tables == set(shipped("report")["figures"]) - {"sweep"}
     for name in tables:
         assert (out / f"{name}.md").read_text().count("\n|") > 2, name
     for name in names - tables:
@@ -175,47 +178,69 @@ def test_every_plot_is_drawn_and_no_figure_is_blank(report):
             assert 0.005 < (middle < 0.9).any(-1).mean() < 0.95, path.name
 
 
+@pytest.mark.slow
+def test_each_suite_and_study_fits_explains_itself_and_links_to_features(store, report, chromium):
+    out, _ = report
+    tables = pages.check_site(chromium, out, store.root)
+    assert {f"suite-{suite.name}.html" for suite in descriptions.library()} <= set(tables)
+    steered = "SELECT DISTINCT feature FROM steering_curves WHERE control IS NULL AND suite = "
+    for suite, section, sql in (
+        ("preference", "table-1", "FROM preference_features"),
+        ("backtracking", "figure-11", f"{steered} 'backtracking'"),
+        ("misalignment", "figure-9", f"{steered} 'misalignment'"),
+        ("features", "figure-17", "FROM exclusive_features WHERE feature IS NOT NULL"),
+    ):
+        with pages.opened(chromium, out / f"suite-{suite}.html") as page:
+            links = page.locator(f"#{section} a[href^='features.html']").all()
+            wanted = {f"features.html#run=txc&feature={r['feature']}" for r in store.select(sql)}
+            assert {link.get_attribute("href") for link in links} == wanted != set()
+
+
+@pytest.mark.slow
+def test_the_papers_tables_fit_the_text_width(report, tmp_path):
+    sources = [path.read_text("utf-8") for path in sorted(report[0].glob("*.tex"))]
+    assert 300 < max(pages.typeset(sources, tmp_path)) <= 397
+
+
 def test_each_outside_dictionary_has_its_own_name(store, report):
     out, texts = report
-    assert {"toy-left", "toy-right", "TopK SAE"} <= set(texts["figure-2"])
-    assert {"0.30", "0.40"} <= set(texts["figure-2"])
-    names = {"TopK SAE k_pos=1", "TopK SAE k_pos=2", OWN, "first", "topk (wrapped)"}
-    assert names | {"oracle: 0.650"} <= set(texts["figure-4b"])
-    assert {OWN, "first", "topk (wrapped)"} <= set(texts["figure-1c"])
-    head, *rows = rows_of(out / "index.html", "overview")
-    [row] = [dict(zip(head, r, strict=True)) for r in rows if r[0] == "Detecting backtracking"]
-    assert [row[n] for n in ("TopK SAE", OWN, "first", "topk (wrapped)")] == [
-        *("0.300*", "0.400", "0.500", "0.600")
-    ]
+    assert {"0.30  toy-left", "0.40  toy-right", "0.20  topk"} <= set(texts["figure-2"])
+    names = {"topk k_pos=1", OWN, "first", "topk (wrapped)"}
+    drawn = {name: {" ".join(text.split()) for text in own} for name, own in texts.items()}
+    assert names | {"topk k_pos=2", "oracle: 0.650"} <= drawn["figure-4b"]
+    assert names - {"topk k_pos=1"} <= drawn["figure-1c"]
+    rows = rows_of(out / "index.html", "overview")
+    scores = [["topk k_pos=2", "0.300"], [OWN, "0.400"], ["first", "0.500"]]
+    assert all(score in rows for score in [*scores, ["topk (wrapped)", "0.600"]])
 
 
 def test_a_suite_that_only_the_store_describes_gets_its_page(report):
     out, _ = report
     head, *rows = rows_of(out / "suite-loss.html", "loss-")
-    assert head == ["dictionary", "seeds", "error", "n"]
+    assert head == ["dictionary", "seeds", "error\xa0↓", "n"]
     assert rows[0] == ["topk (wrapped)", "1", "0.167", "40"]
-    assert rows[4][1:3] == ["2", "0.750 (0.500 to 1.000)"]
-    meanings = rows_of(out / "suite-loss.html", "meanings")
-    assert ["error", "lower", "How wrong it is."] in meanings
-    assert ["control: guess", "", "A blind guess."] in meanings
-    [row] = [r for r in rows_of(out / "index.html", "overview") if r[0] == LOSS.title]
-    assert row[1:3] == ["error (lower is better)", "0.333*"]
+    assert rows[4][1:3] == ["2", "0.750 ± 0.354"]
+    page = (out / "suite-loss.html").read_text()
+    assert "How wrong it is. Lower is better." in page and "A blind guess." in page
+    assert ["topk k_pos=2", "0.333"] in rows_of(out / "index.html", "overview")
+    assert "flatters it: topk k_pos=2, of 2." in (out / "index.html").read_text()
 
 
 def test_scores_that_nobody_describes_are_shown_plainly(store, report):
     out, _ = report
     [page] = out.glob("suite-it*.html")
     assert [row[-1] for row in rows_of(page, "it-s")] == ["it's", "0.125", "0.500"]
-    assert [ODD, "it's", "0.125"] in [r[:3] for r in rows_of(out / "index.html", "overview")]
+    assert ["topk k_pos=1", "0.125"] in rows_of(out / "index.html", "overview")
     [table] = leaderboards(store, ["backtracking"])
     assert table.columns[-1] == "novel"
 
 
 def test_gaps_propose_only_what_can_be_run(report):
-    gaps = rows_of(report[0] / "index.html", "gaps")[1:]
-    trained = {arch for _, _, command in gaps for arch in re.findall(r"train (\S+)", command)}
+    page = html.unescape((report[0] / "index.html").read_text())
+    gaps = re.findall('<li><span>.*?, for (.*?):</span> <code class="command">(.*?)</code>', page)
+    trained = {arch for _, command in gaps for arch in re.findall(r"train (\S+)", command)}
     assert trained and trained <= set(shipped("locked_archs"))
-    own = {command for _, name, command in gaps if name in (OWN, "first")}
+    own = {command for name, command in gaps if name in (OWN, "first")}
     assert own and all(command.startswith("bench.") for command in own)
 
 

@@ -1,13 +1,17 @@
 """Probes, splits, the preference decomposition and intervals, against independent answers."""
 
+from itertools import groupby
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
 from scipy.stats import pearsonr
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from stages.report.comparisons import comparison
-from stages.report.variants import Variant
+from stages.report.comparisons import differences
+from tempbench.evals.description import Column
+from tempbench.evals.probing import DESCRIPTION
 from tempbench.metrics.bootstrap import paired_interval, resampled
 from tempbench.metrics.preference import Decomposition, decompose
 from tempbench.metrics.probes import Task, auc_bar, fit_probes, pr_auc, roc_auc
@@ -123,9 +127,12 @@ def test_equal_lengths_correlate_with_nothing():
 
 def seed_row(variant, per_task, counts):
     n = len(per_task)
-    row = {"arch": variant.split()[0], "variant": variant, "metric": "auc_bar", "budget": None}
+    row = dict.fromkeys(["protocol", "cache", "layer", "budget"]) | {"metric": "auc_bar"}
+    arch, options = variant.split()[0], {"k": variant.partition("=")[2]}
+    own = SimpleNamespace(name=variant, label=arch, options=options, external=False, smoke=False)
     return row | {
-        "dictionary": Variant(row["arch"], {"k": variant.partition("=")[2]}, "", None, []),
+        "variant": variant,
+        "dictionary": own,
         "value": per_task.mean(),
         "unit": "tasks",
         "units": n,
@@ -169,9 +176,10 @@ def test_verdicts_are_paired_and_heed_seeds_and_few_tasks():
         base, counts = np.linspace(0.5, 0.9, tasks), resampled(tasks)
         rows = [seed_row("topk k=5", base - 0.3, counts), seed_row("topk k=20", base, counts)]
         rows += [seed_row("mlc k=20", base + gain, counts) for gain in gains]
-        [line] = comparison(rows, {row["variant"]: row["variant"] for row in rows}).rows
-        assert line[2] == "topk k=20"
-        return line[3], line[5]
+        sides = {(v, None): list(own) for v, own in groupby(rows, lambda row: row["variant"])}
+        [row] = differences(DESCRIPTION, {Column("auc_bar"): sides})
+        assert row["rival"] == "topk k=20"
+        return f"{row['difference']:+.3f}", row["answer"]
 
     assert verdict(36, 0.002) == ("+0.002", "higher")
     assert verdict(36, -0.002) == ("-0.002", "lower")

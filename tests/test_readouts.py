@@ -417,7 +417,8 @@ def test_report_draws_every_figure(cli, save, tmp_path, monkeypatch):
 
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", note)
     cli("report", "--out", tmp_path / "out")
-    assert set(drawn) == {f"figure-{n}" for n in ("1c", 3, "4b", "5b", 6, 7, 10, 13)}
+    numbers = ("1c", 3, "4b", "5b", 6, 7, 10, 13)
+    assert set(drawn) == {"verdicts", *(f"figure-{n}" for n in numbers)}
     assert set(WORDS) <= set(drawn["figure-6"])
     own = scores(cli, "suite = 'backtracking' AND metric = 'pr_auc' AND budget = 8")["tfa", None]
     assert f"{own:.3f}" in drawn["figure-4b"]

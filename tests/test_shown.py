@@ -31,8 +31,8 @@ def test_a_run_that_is_worse_than_the_mean_says_so_everywhere(cli, tmp_path, ske
     for page in ("index", "suite-core"):
         assert WORSE in (tmp_path / "site" / f"{page}.html").read_text()
     plot = Plot("any", [], "FROM summary", lambda _: Figure(figsize=(9, 3)))
-    [(_, figure)] = plot.render(Variants(Store(cli.store)).select(plot.sql))
-    assert figure.get_suptitle().endswith(f"{WORSE} (held-out NMSE over 1): bad.")
+    [(_, figure, _)] = plot.render(Variants(Store(cli.store)).select(plot.sql))
+    assert " ".join(figure.get_suptitle().split()).endswith(f"{WORSE} (held-out NMSE over 1): bad.")
 
 
 @pytest.fixture

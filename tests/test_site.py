@@ -209,7 +209,7 @@ def test_mistakes_are_refused(cli, made, tmp_path):
 def test_every_link_leads_to_a_file_and_every_query_gives_its_csv(site, full):
     pages = {path.name: path.read_text() for path in site.glob("*.html")}
     links = {link for text in pages.values() for link in re.findall(r'(?:href|src)="(.*?)"', text)}
-    assert all((site / link).is_file() for link in links)
+    assert all((site / link.partition("#")[0]).is_file() for link in links if link[0] != "#")
     assert all("<script>hacked" not in text for text in pages.values())
     for name in ("figure-1c", "figure-16", "figure-17", "span-survival", "figure-13"):
         assert {link[-3:] for link in links if link.startswith(name)} >= {
@@ -230,7 +230,7 @@ def test_every_link_leads_to_a_file_and_every_query_gives_its_csv(site, full):
 def test_a_gap_names_a_command_that_fills_it(site, page, full):
     page.goto((site / "index.html").as_uri())
     [score] = full.sql("FROM leaderboard WHERE metric = 'ce_recovered'")
-    row = page.locator("#overview tr", has_text="Reconstruction")
+    row = page.locator("#overview article", has_text="Reconstruction")
     expect(row).to_contain_text(f"{score['value']:.3f}")
     expect(page.locator("#gaps")).to_contain_text("tempbench steer misalignment")
     for suite, metric in (("core", "ce_recovered"), ("preference", "semantic_mass")):
@@ -271,4 +271,4 @@ def test_markdown_and_latex_keep_text_as_text():
     assert parsed[3:] == [[("text", cell)] for cell in cells]
     latex = to_latex(table)
     assert r"{[}/bold] \$x\textasciicircum{}\$ & " in latex
-    assert r"\textbackslash{}input\{x\} 5\% \#1 \textless{}a\textgreater{} \\" in latex
+    assert r"\textbackslash{}input\{x\} 5\% \#1 \textless{}a\textgreater{}" in latex

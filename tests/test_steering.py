@@ -1,6 +1,7 @@
 """Both studies from the command line, on a model whose behaviour is planted."""
 
 import json
+import re
 import shlex
 import shutil
 from collections import Counter
@@ -121,7 +122,8 @@ def test_the_planted_behaviour_is_induced_at_the_right_peak(
     cli("report", "--out", tmp_path / "report")
     drawn = {path.stem for path in (tmp_path / "report").glob("*.png")}
     assert drawn >= {f"figure-{n}" for n in ("4a", 11, 12, 14, 15)}
-    assert all("TopK SAE & 10 &" in (tmp_path / f"report/table-{n}.tex").read_text() for n in "34")
+    tables = ((tmp_path / f"report/table-{n}.tex").read_text() for n in "34")
+    assert all(re.search(r"topk\)? & 10 &", table) for table in tables)
 
 
 def test_the_planted_misalignment_survives_all_four_stages(cli, misalignment, tmp_path, sketches):

@@ -8,7 +8,7 @@ from matplotlib import patheffects
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from stages.report.figures import CONTROL_COLOUR, Parts, Plot, drawable, grouped
+from stages.report.figures import CONTROL_COLOUR, Features, Parts, Plot, drawable, grouped
 from stages.report.variants import Row
 
 PALETTE = ("#332288", "#88CCEE", "#44AA99", "#117733", "#999933", "#CC6677", "#882255", "#AA4499")
@@ -17,13 +17,13 @@ NAMED = 20
 """Clusters in the legend."""
 
 _CLUSTERS = """\
-SELECT eval_id, run, arch, variant, smoke, judge, feature, x, y, cluster, label
+SELECT eval_id, run, arch, variant, seed, smoke, judge, feature, x, y, cluster, label
 FROM feature_clusters JOIN runs USING (run)
 WHERE suite = 'features'
 ORDER BY run, eval_id, feature
 """
 _EXCLUSIVE = """\
-SELECT text_id, run, arch, variant, smoke, window_size, position, token, feature,
+SELECT text_id, run, arch, variant, seed, smoke, window_size, position, token, feature,
        contributions, explanation
 FROM exclusive_features
 JOIN runs USING (run)
@@ -34,7 +34,7 @@ LEFT JOIN (
 ORDER BY run, text_id, position
 """
 _SHAPES = """\
-SELECT eval_id, run, arch, variant, smoke, window_size, feature, span, survival,
+SELECT eval_id, run, arch, variant, seed, smoke, window_size, feature, span, survival,
        value AS untrained_survival
 FROM features
 JOIN runs USING (run)
@@ -48,7 +48,7 @@ ORDER BY run, eval_id, feature
 
 
 def _name(row: Row) -> str:
-    return f"{drawable(row['dictionary'].style.label, 44)}, run {drawable(row['run'], 44)}"
+    return drawable(row["dictionary"].run_name(row["seed"]), 60)
 
 
 def _clusters(rows: list[Row]) -> Figure:
@@ -86,7 +86,7 @@ def _exclusive(rows: list[Row]) -> Figure:
     margin = 2.6 if any(row["explanation"] for row in rows) else 0
     figure = Figure(figsize=(max(5.5, 0.16 * n + 2) + margin, 0.15 * n + 2.2))
     axes = figure.subplots()
-    shades = LinearSegmentedColormap.from_list("", ["white", first["dictionary"].style.colour])
+    shades = LinearSegmentedColormap.from_list("", ["white", first["dictionary"].look.colour])
     image = axes.imshow(values, shades, vmin=0, vmax=1, aspect="auto", interpolation="none")
     axes.scatter(range(n), range(n), 3, "black", linewidths=0)
     tokens = [
@@ -111,9 +111,7 @@ def _shapes(rows: list[Row]) -> Figure:
     figure, first = Figure(figsize=(5.6, 4.4)), rows[0]
     axes, window = figure.subplots(), first["window_size"]
     x, y = np.array([(row["span"], row["survival"]) for row in rows], float).T
-    axes.scatter(
-        x, y, 6, first["dictionary"].style.colour, alpha=0.5, linewidths=0, rasterized=True
-    )
+    axes.scatter(x, y, 6, first["dictionary"].look.colour, alpha=0.5, linewidths=0, rasterized=True)
     for height, style, label in (
         (1 / window, "--", f"needs one token in one slot (1/{window})"),
         (first["untrained_survival"], ":", "mean when untrained"),
@@ -131,8 +129,12 @@ def _by(column: str, rows: list[Row]) -> Parts:
     return [(own[0]["run"], own) for own in grouped(rows, column)]
 
 
+def _named(rows: list[Row]) -> Features:
+    return [(row["run"], row["feature"]) for row in rows if row["feature"] is not None]
+
+
 PLOTS = [
     Plot("span-survival", ["features"], _SHAPES, _shapes, partial(_by, "eval_id")),
     Plot("figure-16", ["features"], _CLUSTERS, _clusters, partial(_by, "eval_id")),
-    Plot("figure-17", ["features"], _EXCLUSIVE, _exclusive, partial(_by, "text_id")),
+    Plot("figure-17", ["features"], _EXCLUSIVE, _exclusive, partial(_by, "text_id"), _named),
 ]

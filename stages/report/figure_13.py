@@ -1,11 +1,14 @@
 """Figure 13 of the paper: held-out scores over training, for each cache."""
 
+import math
 from itertools import groupby
+from operator import itemgetter
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from stages.report.figures import DASHES, Parts, Plot, drawable, grouped, series
-from stages.report.variants import Row
+from stages.report.figures import CONTROL_COLOUR, Parts, Plot, drawable, grouped, wrapped
+from stages.report.variants import Row, shade, variants_of
 
 SQL = """\
 SELECT cache, r.arch, r.variant, smoke, run, r.seed, step, nmse, c.l0, dead
@@ -14,23 +17,39 @@ JOIN runs r USING (run)
 ORDER BY cache, r.variant, r.seed, run, step
 """
 PANELS = {"nmse": "held-out NMSE", "l0": "L0 per position", "dead": "latents past dead_threshold"}
-MOST_VARIANTS = 12
-"""With more, the legend names only the architectures."""
+MOST_RUNS = 24
+"""With more, the legend names each colour and each seed's dashes, and not each run."""
+_SEED_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)))
+_SEED_MARKERS = "os^vD"
+"""Five markers and six dashes tell thirty seeds apart."""
+
+
+def _seed_pen(index: int) -> Row:
+    dashes = _SEED_DASHES[index % len(_SEED_DASHES)]
+    return {"ls": dashes, "marker": _SEED_MARKERS[index % len(_SEED_MARKERS)], "ms": 4}
 
 
 def _figure(rows: list[Row]) -> Figure:
-    figure, variants = Figure(figsize=(11, 3.8)), series(rows)
+    figure, variants = Figure(figsize=(11, 3.4)), variants_of(rows)
     panels, lines = figure.subplots(1, 3), {}
-    few = len(variants) <= MOST_VARIANTS
-    for i, (label, style, _, _, own) in enumerate(variants):
-        earlier = sum(other.style == style for other in variants[:i]) if few else 0
-        pen = {"color": style.colour, "marker": style.marker, "ms": 4, "markevery": [-1]}
-        pen |= {"ls": DASHES[earlier % len(DASHES)], "lw": 1.2 if few else 0.5}
-        for _, run in groupby(own, lambda row: row["run"]):
-            steps, *curves = zip(*([row[n] for n in ("step", *PANELS)] for row in run), strict=True)
-            for axes, curve in zip(panels, curves, strict=True):
-                [line] = axes.plot(steps, curve, **pen)
-            lines[label if few else drawable(style.label)] = line
+    seeds = sorted({row["seed"] for row in rows})
+    few = len({row["run"] for row in rows}) <= MOST_RUNS
+    for _, group in groupby(rows, itemgetter("run")):
+        run = list(group)
+        own, seed = run[0]["dictionary"], run[0]["seed"]
+        peers = [other.key for other in variants if other.style == own.style]
+        colour = shade(own.style.colour, peers.index(own.key), len(peers))
+        pen = {"color": colour if few else own.look.colour, "lw": 1.2 if few else 0.6}
+        pen |= {"markevery": [-1], **_seed_pen(seeds.index(seed))}
+        for axes, name in zip(panels, PANELS, strict=True):
+            [line] = axes.plot([row["step"] for row in run], [row[name] for row in run], **pen)
+        if few:
+            lines[wrapped(drawable(own.run_name(seed)), 44)] = line
+        else:
+            lines[drawable(own.look.label)] = Line2D([], [], color=own.look.colour)
+    for index, seed in enumerate([] if few else seeds):
+        lines[f"seed {seed}"] = Line2D([], [], color=CONTROL_COLOUR, **_seed_pen(index))
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(lines) / 3))
     for axes, (name, label) in zip(panels, PANELS.items(), strict=True):
         values = [row[name] or 0 for row in rows]
         axes.set(xlabel="step", ylabel=label, xlim=(0, None))
@@ -43,7 +62,9 @@ def _figure(rows: list[Row]) -> Figure:
         elif axes.get_yscale() == "linear":
             axes.set_ylim(0, 1.1 * max(values) or 1)
     about = f"Cache {drawable(rows[0]['cache'])}; one line for each run"
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, title=about)
+    figure.legend(
+        lines.values(), lines, loc="outside lower center", ncols=3, title=about, handlelength=4
+    )
     return figure
 
 

@@ -6,21 +6,23 @@ from matplotlib.lines import Line2D
 
 from stages.report import figures
 from stages.report.figures import CONTROL_COLOUR, Parts, Plot, drawable, whisker
-from stages.report.variants import Row, as_words, shared_options
+from stages.report.variants import Row, variants_of
 
 SUITES = ("denoising", "coupling")
 SQL = """\
 SELECT suite, cache, data, protocol, arch, variant, window_size, k_pos, d_sae, steps, smoke,
        control, metric, mean, low, high, seeds
 FROM summary
-WHERE suite IN ('denoising', 'coupling') AND mean IS NOT NULL
+WHERE suite IN ('denoising', 'coupling') AND mean IS NOT NULL AND task IS NULL
+    AND metric IN ('r2_global', 'r_global', 'r_local', 'gauc', 'eauc')
+    AND coalesce(control, 'pooled') IN ('pooled', 'raw', 'raw_pooled', 'emissions', 'bayes', 'mean')
 ORDER BY suite, protocol, variant, control, metric
 """
 _HEADLINE = ("denoising", "coupling n_parents=10")
 _CONTROLS = {
     "raw": ("floor: raw activations", ":"),
     "raw_pooled": ("raw activations, pooled", (0, (5, 2, 1, 2, 1, 2))),
-    "bayes": ("ceiling: Bayes posterior", "--"),
+    "bayes": ("Bayes posterior: the ceiling of global recovery", "--"),
     "mean": ("floor: the data's mean as the only atom", "-."),
 }
 
@@ -34,7 +36,8 @@ def _pooled(axes: Axes, x: int, best: Row, rows: list[Row]) -> None:
     for row in rows:
         same = (row["variant"], row["metric"]) == (best["variant"], best["metric"])
         if same and row["control"] == "pooled":
-            axes.plot(x, row["mean"], "s", mfc="white", mec="black", ms=5, label="its code, pooled")
+            pen: Row = {"mfc": "white", "mec": "black", "ms": 5, "label": "its code, pooled"}
+            axes.plot(x + 0.28, row["mean"], "s", **pen)
 
 
 def _bars(axes: Axes, denoising: list[Row], coupling: list[Row]) -> None:
@@ -44,16 +47,12 @@ def _bars(axes: Axes, denoising: list[Row], coupling: list[Row]) -> None:
         if not (best := figures.best_variants(r for r in rows if r["metric"] == metric)):
             continue
         trained = [row for row in best.values() if row["steps"]]
-        shared = shared_options(row["dictionary"] for row in trained)
-        for x, (style, row) in enumerate(best.items(), left):
-            axes.bar(x, row["mean"], 0.85, yerr=whisker(row), color=style.colour)
-            words = [f"T={row['window_size']}"] if row["window_size"] > 1 else []
-            words += [f"k={row['k_pos']}"] if row["k_pos"] else []
-            omitted = ["window", "k_pos", *(shared if row["steps"] else ["method"])]
-            words += as_words(row["dictionary"].options, without=omitted)
-            text = drawable(f"{row['mean']:.2f}  {' '.join(words)}")
+        for x, row in enumerate(best.values(), left):
+            own = row["dictionary"]
+            axes.bar(x, row["mean"], 0.85, yerr=whisker(row), color=own.look.colour)
+            text = drawable(f"{row['mean']:.2f}  {own.name}", 48)
             box = {"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 1}
-            axes.text(x, 0.02, text, rotation=90, ha="center", va="bottom", size=6.5, bbox=box)
+            axes.text(x, 0.02, text, rotation=90, ha="center", va="bottom", size=7.5, bbox=box)
             _pooled(axes, x, row, rows)
         right = left + len(best) - 1
         for control, value in _controls(rows, metric).items():
@@ -76,40 +75,47 @@ def _scatter(axes: Axes, rows: list[Row], local: str, hidden: str) -> None:
     axes.axline((0, 0), slope=1, color="#BBBBBB", linewidth=0.8, zorder=0, label="local = global")
     lowest = min([0, *(row["low"] - 0.03 for row in rows if row["metric"] in (local, hidden))])
     axes.set(xlim=(lowest, 1.03), ylim=(lowest, 1.03))
-    if not rows:
-        axes.text(0.5, 0.7, "no scores yet", ha="center", color=CONTROL_COLOUR)
+
+
+def _traces(axes: Axes, rows: list[Row]) -> None:
+    _scatter(axes, rows, "r_local", "r_global")
+    if (controls := _controls(rows, "r_global")).keys() >= {"emissions", "bayes"}:
+        label, slope = "floor: no denoising", controls["emissions"]
+        axes.axline((0, 0), slope=slope, color=CONTROL_COLOUR, linewidth=0.8, label=label)
+        axes.axhline(controls["bayes"], color=CONTROL_COLOUR, linestyle="--")
+    axes.set_title("Denoising: the matched latent")
+    axes.set(xlabel="correlation with firings (r local)", ylabel="with hidden states (r global)")
+
+
+def _atoms(axes: Axes, rows: list[Row]) -> None:
+    _scatter(axes, rows, "eauc", "gauc")
+    if "mean" in (controls := _controls(rows, "gauc")):
+        axes.axhline(controls["mean"], color=CONTROL_COLOUR, linestyle="-.", zorder=0)
+    axes.set_title("Coupling: decoder alignment")
+    axes.set(xlabel="with emission directions (eAUC)", ylabel="with chain footprints (gAUC)")
 
 
 def _figure(rows: list[Row]) -> Figure:
     denoising, coupling = ([row for row in rows if row["suite"] == suite] for suite in SUITES)
-    figure = Figure(figsize=(11, 4.3))
-    bars, traces, atoms = figure.subplots(1, 3, width_ratios=[1.25, 1, 1])
+    panels = [(draw, own) for draw, own in ((_traces, denoising), (_atoms, coupling)) if own]
+    looks = sorted({own.look for own in variants_of(rows)})
+    columns = 1 + 2 * len(panels)
+    figure = Figure(figsize=(4.2 + 3.4 * len(panels), 4.2 + 0.18 * (len(looks) // columns)))
+    bars, *others = figure.subplots(1, 1 + len(panels), width_ratios=[1.25] + [1] * len(panels))
     _bars(bars, denoising, coupling)
-
-    _scatter(traces, denoising, "r_local", "r_global")
-    if (controls := _controls(denoising, "r_global")).keys() >= {"emissions", "bayes"}:
-        label, slope = "floor: no denoising", controls["emissions"]
-        traces.axline((0, 0), slope=slope, color=CONTROL_COLOUR, linewidth=0.8, label=label)
-        traces.axhline(controls["bayes"], color=CONTROL_COLOUR, linestyle="--")
-    traces.set_title("Denoising: the matched latent")
-    traces.set(xlabel="correlation with firings (r local)", ylabel="with hidden states (r global)")
-
-    _scatter(atoms, coupling, "eauc", "gauc")
-    if "mean" in (controls := _controls(coupling, "gauc")):
-        atoms.axhline(controls["mean"], color=CONTROL_COLOUR, linestyle="-.", zorder=0)
-    atoms.set_title("Coupling: decoder alignment")
-    atoms.set(xlabel="with emission directions (eAUC)", ylabel="with chain footprints (gAUC)")
+    for axes, (draw, own) in zip(others, panels, strict=True):
+        draw(axes, own)
 
     marks = [
         Line2D([], [], color=style.colour, marker=style.marker, ls="", label=drawable(style.label))
-        for style in figures.best_variants(rows)
+        for style in looks
     ]
-    labelled = [*bars.get_legend_handles_labels()[0], *traces.get_legend_handles_labels()[0]]
+    labelled = [line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]]
     lines = list({line.get_label(): line for line in labelled}.values())
     seeds = sorted({row["seeds"] for row in rows if row["variant"]})
     count = " to ".join(map(str, dict.fromkeys([seeds[0], seeds[-1]])))
     title = f"Means over {count} seed(s); whiskers span the seeds"
-    figure.legend(handles=marks + lines, loc="outside lower center", ncols=6, title=title)
+    figure.legend(handles=marks + lines, loc="outside lower center", ncols=columns, title=title)
     return figure
 
 
@@ -128,12 +134,11 @@ def _split(rows: list[Row]) -> Parts:
     groups.sort(key=lambda g: (-len({r["arch"] for r in g}), g[0]["data"] not in _HEADLINE))
     main = {suite: next((g for g in groups if g[0]["suite"] == suite), []) for suite in SUITES}
     for i, group in enumerate(groups):
-        shown = [row for own in (main | {group[0]["suite"]: group}).values() for row in own]
         if i == 0:
-            yield "", shown
+            yield "", [row for own in main.values() for row in own]
         elif group not in main.values():
             size = "{steps} steps {d_sae} latents".format(**group[0]) if group[0]["steps"] else ""
-            yield f"{group[0]['cache']} {size}", shown
+            yield f"{group[0]['cache']} {size}", group
 
 
 FIGURE_2 = Plot("figure-2", SUITES, SQL, _figure, _split)

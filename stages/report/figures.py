@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
 from stages.report.leaderboards import COMPARABLE, measured_on
-from stages.report.variants import Row, Style, poor_run_notes, variant_names
+from stages.report.variants import Row, Style, poor_run_notes, variants_of
 from stages.table import Table, visible
 
 STYLE: dict[Any, Any] = {
@@ -35,6 +35,16 @@ Parts = Iterable[tuple[str, list[Row]]]
 """The rows of each figure, with a suffix for its file's name, which may be empty."""
 
 
+Features = Iterable[tuple[str, int]]
+"""Features, each as its run and its number."""
+
+
+class Drawn(NamedTuple):
+    suffix: str
+    made: Figure | Table
+    rows: list[Row]
+
+
 class Plot(NamedTuple):
     """Figures, or tables, drawn from one query."""
 
@@ -44,20 +54,42 @@ class Plot(NamedTuple):
     sql: str
     draw: Callable[[list[Row]], Figure | Table]
     split: Callable[[list[Row]], Parts] = lambda rows: [("", rows)]
+    features: Callable[[list[Row]], Features] = lambda _: []
+    """Those that a figure names. Its page links to them."""
 
-    def render(self, rows: list[Row]) -> Iterator[tuple[str, Figure | Table]]:
-        """Yield each figure or table with its suffix, and a warning of smoke or poor runs."""
+    def render(self, rows: list[Row]) -> Iterator[Drawn]:
+        """Yield each figure or table, with a warning of smoke, poor or failed runs."""
         for suffix, own in self.split(rows) if rows else ():
-            made, warnings = self.draw(own), poor_run_notes(own)
-            if any(row.get("smoke") for row in own):
-                warnings.insert(0, SMOKE)
+            made = self.draw(own)
             if isinstance(made, Table):
-                made = replace(made, notes=[*made.notes, *warnings])
-            elif warnings:
-                width = max(len(SMOKE), int(10 * made.get_figwidth()))
-                lines = (fill(drawable(warning, 200), width) for warning in warnings)
-                made.suptitle("\n".join(lines), color="#D55E00")
-            yield suffix, made
+                made = replace(made, notes=[*made.notes, *warnings(own)])
+            else:
+                warn(made, own)
+            yield Drawn(suffix, made, own)
+
+
+def warnings(rows: Sequence[Row]) -> list[str]:
+    """Name the smoke runs that these rows hold or have left out, and poor or failed runs."""
+    variants, notes = variants_of(rows), []
+    if smoke := [own.name for own in variants if own.smoke]:
+        notes.append(SMOKE if len(smoke) == len(variants) else f"{SMOKE}: {', '.join(smoke)}")
+    if left_out := sorted({name for row in rows for name in row.get("left_out", ())}):
+        notes.append(f"Smoke runs that are left out: {', '.join(left_out)}.")
+    return [*notes, *poor_run_notes(rows)]
+
+
+def warn(figure: Figure, rows: Sequence[Row]) -> None:
+    """Write the warnings above a figure, so that they go wherever its file does."""
+    width = int(13 * figure.get_figwidth())
+    if lines := [fill(drawable(warning, 240), width) for warning in warnings(rows)]:
+        figure.suptitle("\n".join(lines), color="#B24A00", size=9)
+        figure.set_figheight(figure.get_figheight() + 0.16 * "\n".join(lines).count("\n"))
+
+
+def footnote(figure: Figure, text: str) -> None:
+    """Write small print below a figure."""
+    wrapped = fill(drawable(text, 800), int(16 * figure.get_figwidth()))
+    figure.supxlabel(wrapped, size=7, color=CONTROL_COLOUR)
 
 
 class Series(NamedTuple):
@@ -82,21 +114,29 @@ def drawable(text: str, longest: int = 400) -> str:
     return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
+def wrapped(text: str, width: int = 30) -> str:
+    """Break a label into lines, so that a long one does not crush the plot beside it."""
+    return fill(text, width, break_on_hyphens=False, max_lines=4, placeholder="…")
+
+
 def series(rows: Sequence[Row], by_seed: bool = False) -> list[Series]:
     """Group rows by variant and control, and perhaps by seed, in the order of architectures."""
-    names = variant_names(rows, brief=True)
     by_seed = by_seed and len({row["seed"] for row in rows} - {None}) > 1
     found: dict[object, Series] = {}
     for row in rows:
-        variant, control = row["variant"], row.get("control")
+        own, control = row["dictionary"], row.get("control")
         seed = row["seed"] if by_seed else None
-        if (key := (variant, control, seed)) not in found:
-            name = names.get(variant) if seed is None else f"{names[variant]} seed {seed}"
-            words = filter(None, [name, "random direction" if control == "random" else control])
-            style = row["dictionary"].style if variant else CONTROL_STYLE
-            found[key] = Series(drawable(", ".join(words)), style, variant, control, [])
+        if (key := (row["variant"], control, seed)) not in found:
+            words = [
+                own and own.run_name(seed),
+                "random direction" if control == "random" else control,
+            ]
+            label = drawable(", ".join(filter(None, words)))
+            found[key] = Series(
+                label, own.look if own else CONTROL_STYLE, row["variant"], control, []
+            )
         found[key].rows.append(row)
-    return sorted(found.values(), key=lambda s: s.style.order)
+    return sorted(found.values(), key=lambda own: own.style.order)
 
 
 def whisker(row: Row) -> list[list[float]]:
@@ -110,13 +150,21 @@ def best_variants(rows: Iterable[Row], lower: bool = False) -> dict[Style, Row]:
     return dict(sorted({row["dictionary"].style: row for row in own}.items()))
 
 
+def without_smoke(rows: Sequence[Row]) -> list[Row]:
+    """Drop smoke runs if longer runs were trained too, and name them in each row's `left_out`.
+
+    A dictionary from elsewhere does not displace them, since they are all it can be set against.
+    """
+    variants = variants_of(rows)
+    if all(own.smoke or own.external for own in variants):
+        return list(rows)
+    left_out = {"left_out": [own.name for own in variants if own.smoke]}
+    return [row | left_out for row in rows if not row["smoke"]]
+
+
 def grouped(rows: Iterable[Row], *columns: str) -> list[list[Row]]:
-    """Split sorted rows by some columns. A group keeps smoke runs only if it has no other runs."""
-    groups = []
-    for _, group in groupby(rows, itemgetter(*columns)):
-        own = list(group)
-        real = any(row["smoke"] is False for row in own)
-        groups.append([row for row in own if not (real and row["smoke"])])
+    """Split sorted rows by some columns, into groups that have a dictionary's own scores."""
+    groups = (without_smoke(list(own)) for _, own in groupby(rows, itemgetter(*columns)))
     return [own for own in groups if any(r["variant"] and not r.get("control") for r in own)]
 
 
@@ -137,12 +185,12 @@ def leaderboard_plot(
     def captioned(rows: list[Row]) -> Figure | Table:
         made, about = draw(rows), f"{suite}: {measured_on(rows[0])}."
         if seeds := sorted({row["seeds"] for row in rows if row["variant"] and "seeds" in row}):
-            several = f" Means over {' or '.join(map(str, seeds))} seeds, with their range."
+            spread = "standard deviation" if isinstance(made, Table) else "range"
+            several = f" Means over {' or '.join(map(str, seeds))} seeds, with their {spread}."
             about += " One seed." if seeds == [1] else several
         if isinstance(made, Table):
             return replace(made, notes=[*made.notes, about])
-        text = fill(drawable(about, 800), int(17 * made.get_figwidth()))
-        made.supxlabel(text, size=6.5, color=CONTROL_COLOUR)
+        footnote(made, about)
         return made
 
     return Plot(name, [suite], sql, captioned, split)

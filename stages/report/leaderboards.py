@@ -1,6 +1,7 @@
 """The leaderboards: one table for each set of scores that can be compared."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
@@ -8,22 +9,18 @@ from typing import NamedTuple
 
 from stages import descriptions
 from stages.descriptions import UNDESCRIBED
-from stages.report.comparisons import DRAWS_SQL, comparison
-from stages.report.variants import (
-    Row,
-    Variants,
-    as_words,
-    poor_run_notes,
-    shared_options,
-    variant_names,
-)
+from stages.report import comparisons, meanings
+from stages.report.comparisons import BOLD_MEANS, PLACE, Entry, contends
+from stages.report.links import file_name, literal, where
+from stages.report.variants import Row, Variants, poor_run_notes, settings_note, variants_of
 from stages.report.verdicts import VERDICTS_SQL, verdict_table
-from stages.table import Table
+from stages.table import Marked, Table
 from store import Store
 from tempbench.evals.description import Column, Description, Metric
 
 COMPARABLE = ("suite", "model", "cache", "layer", "data", "settings", "judge", "protocol")
 """Scores can be compared if they agree in all of these columns."""
+SPREAD = "± is the standard deviation over seeds."
 _L0 = "SELECT variant, avg(l0) AS l0 FROM runs GROUP BY variant"
 _UNREAD = """
 SELECT DISTINCT judge FROM judge_replies
@@ -36,109 +33,239 @@ _DOUBT = (
 
 
 class Leaderboard(NamedTuple):
+    name: str
+    """The name of its files in a report."""
     description: Description
     rows: list[Row]
     """Its rows of the view `summary`."""
+    columns: list[Column]
+    """The scores that it shows. The first is the headline."""
+    leaders: Mapping[Column, Entry]
+    verdicts: list[Row]
+    """Its rows of the view `verdicts`, for the mean over tasks and for single tasks."""
+    differences: list[Row]
+    """Its rows of the view `differences`, which only a leaderboard without verdicts has."""
     tables: list[Table]
-    """The ranking, and its verdicts or else any comparison with the TopK SAE."""
+    """The ranking, and then its verdicts or differences."""
+
+    @property
+    def condition(self) -> str:
+        """The SQL condition that selects it from a view."""
+        return where(**{name: self.rows[0][name] for name in PLACE})
+
+    def metric(self, column: Column) -> Metric:
+        return self.description.metrics.get(column.metric, UNDESCRIBED)
 
 
 def column_of(row: Row) -> Column:
     return Column(row["metric"], row["budget"], row["task"])
 
 
+def entry_of(row: Row) -> Entry:
+    return row["variant"], row["control"]
+
+
+def short_name(row: Row) -> str:
+    """Name the dictionary or control of a row of `summary`, as figures do."""
+    return ", ".join(filter(None, [row["dictionary"] and row["dictionary"].name, row["control"]]))
+
+
+def entry_name(row: Row) -> Marked:
+    """Name the dictionary or control of a row of `summary`, as a link to its runs."""
+    own = row["dictionary"]
+    words = [row["control"] and f"control: {row['control']}", own and own.name]
+    text = " ".join(filter(None, [*words, row["smoke"] and "(smoke)"]))
+    return own.linked(text) if own else Marked(text)
+
+
 def spread(row: Row, metric: Metric = UNDESCRIBED) -> str:
-    """Write a row of `summary` as its mean over seeds, with their range if there are several."""
+    """Write a row of `summary` as its mean over seeds, with their standard deviation."""
     if row["mean"] is None:
         return "no value"
     form = ".2g" if metric.format == "p-value" else ".3f" if abs(row["mean"]) < 10 else ".1f"
-    mean, low, high = (
-        f"{round(row[name], 1):g}" if metric.format == "count" else f"{row[name]:{form}}"
-        for name in ("mean", "low", "high")
+    mean, deviation = (
+        f"{round(value, 1):g}" if metric.format == "count" else f"{value:{form}}"
+        for value in (row["mean"], row["sd"] or 0)
     )
-    return mean if row["seeds"] == 1 or low == high else f"{mean} ({low} to {high})"
+    return mean if row["low"] == row["high"] else f"{mean} ± {deviation}"
 
 
 def measured_on(row: Row) -> str:
     """Name the model, data, settings and judge behind a row of scores."""
-    model = row["model"] and f"{row['model']} layer {row['layer']}"
+    layer = "" if row["layer"] is None else f" layer {row['layer']}"
+    model = row["model"] and row["model"] + layer
     judge = row["judge"] and f"judged by {row['judge']}"
     return ", ".join(filter(None, [model, row["data"], row["settings"], judge]))
 
 
-def _ranking(
-    description: Description,
-    rows: list[Row],
-    l0: Mapping[str, float | None],
-    headline: Column | None,
-) -> Table:
-    present, metrics = dict.fromkeys(map(column_of, rows)), description.metrics
+def _columns(description: Description, rows: list[Row], verdicts: list[Row]) -> list[Column]:
+    present = dict.fromkeys(map(column_of, rows))
     columns = [column for column in description.columns if column in present]
-    columns += [c for c in present if c.metric not in metrics and c.task is None]
-    columns = sorted(columns or present, key=lambda column: column != headline)
-    with_l0 = "l0" not in metrics and any(l0.get(row["variant"]) for row in rows)
-    entries: dict[tuple[str | None, str | None], dict[Column, Row]] = {}
+    columns += [c for c in present if c.metric not in description.metrics and c.task is None]
+    headline = Column(verdicts[0]["metric"], verdicts[0]["budget"]) if verdicts else None
+    return sorted(columns or present, key=lambda column: column != headline)
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _ranking_sql(board: Leaderboard, with_l0: bool) -> str:
+    selected, wanted = [], []
+    for column in board.columns:
+        wanted.append(where(metric=column.metric, budget=column.budget, task=column.task))
+        for value, heading in (("mean", column.heading), ("sd", f"{column.heading} sd")):
+            selected.append(f"max({value}) FILTER ({wanted[-1]}) AS {_quoted(heading)}")
+    if with_l0:
+        selected.append("max(l0) FILTER (control IS NULL) AS l0")
+    rivals = sorted({r["control"] for r in board.rows if r["control"] and contends(entry_of(r))})
+    among = f" AND control NOT IN ({', '.join(map(literal, rivals))})" if rivals else ""
+    direction = "ASC" if board.metric(board.columns[0]).better == "lower" else "DESC"
+    l0 = f"\nLEFT JOIN ({_L0}) USING (variant)" if with_l0 else ""
+    values, conditions = ",\n    ".join(selected), "\n    OR ".join(wanted)
+    return f"""\
+SELECT name AS dictionary, control, smoke, max(seeds) FILTER (name IS NOT NULL) AS seeds,
+    {values}
+FROM summary LEFT JOIN dictionaries USING (variant){l0}
+WHERE {board.condition} AND (
+    {conditions}
+)
+GROUP BY name, control, smoke
+ORDER BY control IS NOT NULL{among},
+    {_quoted(board.columns[0].heading)} {direction} NULLS LAST,
+    name NULLS FIRST, control NULLS FIRST
+"""
+
+
+def scores_sql(rows: Sequence[Row]) -> str:
+    """Write a query that returns just these rows of `summary`."""
+    entries = defaultdict(set)
     for row in rows:
-        if (column := column_of(row)) in columns:
-            entries.setdefault((row["variant"], row["control"]), {})[column] = row
-    sign = 1 if metrics.get(columns[0].metric, UNDESCRIBED).better == "lower" else -1
+        place = where(**{name: row[name] for name in (*PLACE, "metric", "budget", "task")})
+        entries[place].add(literal(short_name(row)))
+    wanted = "\n    OR ".join(
+        f"{place}\n        AND concat_ws(', ', name, control) IN ({', '.join(sorted(names))})"
+        for place, names in entries.items()
+    )
+    return f"""\
+SELECT suite, model, layer, data, settings, cache, metric, budget, name AS dictionary, control,
+    mean, sd, low, high, seeds, smoke, variant
+FROM summary LEFT JOIN dictionaries USING (variant)
+WHERE {wanted}
+ORDER BY ALL
+"""
 
-    def rank(entry: tuple[str | None, str | None]) -> tuple[bool, bool, float]:
-        value = entries[entry].get(columns[0], {}).get("mean")
-        return entry[1] is not None, value is None, sign * (value or 0)
 
-    def text(row: Row, seeds: int | None) -> str:
-        fewer = f" ({row['seeds']} of {seeds} seeds)" if 0 < row["seeds"] < (seeds or 0) else ""
-        return spread(row, metrics.get(row["metric"], UNDESCRIBED)) + fewer
+def ranked(rows: Sequence[Row], column: Column, lower: bool) -> list[dict[Column, Row]]:
+    """Group rows of `summary` by entry, and sort those by one score.
 
-    names, lines = variant_names(rows), []
-    for variant, control in sorted(entries, key=rank):
-        scores = entries[variant, control]
-        smoke = "(smoke)" if any(row["smoke"] for row in scores.values()) else None
-        label = [control and f"control: {control}", variant and names[variant], smoke]
-        seeds = max(row["seeds"] for row in scores.values()) if variant else None
-        shown = [text(scores[column], seeds) if column in scores else "" for column in columns]
-        if with_l0:
-            own = l0.get(variant) if variant and not control else None
-            shown.append("" if own is None else f"{own:.3g}")
-        lines.append([" ".join(filter(None, label)), seeds, *shown])
-    shared = shared_options(row["dictionary"] for row in rows if row["variant"])
-    common = " ".join(as_words(shared, without=["method"]))
-    cache = rows[0]["cache"] and f"Cache {rows[0]['cache']}{common and '; all with '}{common}."
-    notes = [cache, description.note, *poor_run_notes(rows)]
+    Pooled rivals stand among the dictionaries, so that the top row is never one that they beat.
+    """
+    entries: dict[Entry, dict[Column, Row]] = {}
+    for row in rows:
+        entries.setdefault(entry_of(row), {})[column_of(row)] = row
+
+    def rank(scores: dict[Column, Row]) -> tuple[bool, bool, float, str, str]:
+        value, row = scores.get(column, {}).get("mean"), next(iter(scores.values()))
+        score = (value or 0) if lower else -(value or 0)
+        name = row["dictionary"].name if row["variant"] else ""
+        return not contends(entry_of(row)), value is None, score, name, row["control"] or ""
+
+    return sorted(entries.values(), key=rank)
+
+
+def score_cell(board: Leaderboard, row: Row, seeds: int | None = None) -> Marked:
+    """Write a score, in bold if it leads, and say so if it lacks some of its row's `seeds`."""
+    column = column_of(row)
+    fewer = f" ({row['seeds']} of {seeds} seeds)" if 0 < row["seeds"] < (seeds or 0) else ""
+    text = spread(row, board.metric(column)) + fewer
+    return Marked(text, bold=board.leaders.get(column) == entry_of(row))
+
+
+def score_notes(rows: Sequence[Row]) -> list[str]:
+    """Return what a reader must know about the spread and the runs behind these scores."""
+    notes = [SPREAD] if any(row["low"] != row["high"] for row in rows) else []
     if any(row["smoke"] for row in rows):
         notes.append("A smoke run has under 1,000 steps. Do not publish it.")
+    return [*poor_run_notes(rows), *notes]
+
+
+def _ranking(board: Leaderboard, l0: Mapping[str, float | None]) -> Table:
+    description, columns = board.description, board.columns
+    rows = [row for row in board.rows if column_of(row) in columns]
+    with_l0 = "l0" not in description.metrics and any(l0.get(row["variant"]) for row in rows)
+    lines = []
+    for scores in ranked(rows, columns[0], board.metric(columns[0]).better == "lower"):
+        first = next(iter(scores.values()))
+        seeds = max(row["seeds"] for row in scores.values()) if first["variant"] else None
+        shown = [score_cell(board, scores[c], seeds) if c in scores else "" for c in columns]
+        if with_l0:
+            own = None if first["control"] else l0.get(first["variant"])
+            shown.append("" if own is None else f"{own:.3g}")
+        lines.append([entry_name(first), seeds, *shown])
+    cache = rows[0]["cache"] and f"Cache {rows[0]['cache']}. {settings_note(variants_of(rows))}"
+    notes = [cache and cache.strip(), description.note, *score_notes(rows)]
     headings = ["dictionary", "seeds", *(column.heading for column in columns)]
     headings += ["l0"] if with_l0 else []
-    title = f"{description.name}: {measured_on(rows[0])}"
-    return Table(headings, lines, title, [note for note in notes if note])
+    known = meanings.of_terms(headings) | meanings.of_columns(description, columns)
+    known |= meanings.of_dictionaries(rows)
+    known |= meanings.of_controls(description, (row["control"] for row in rows))
+    return Table(
+        headings,
+        lines,
+        title=f"{description.name}: {measured_on(rows[0])}",
+        notes=[note for note in notes if note],
+        name=board.name,
+        sql=_ranking_sql(board, with_l0),
+        meanings=known,
+        bold_means=BOLD_MEANS,
+    )
 
 
 def each_leaderboard(
     variants: Variants, described: Sequence[Description], protocols: Collection[str] | None = None
-) -> Iterator[Leaderboard]:
+) -> list[Leaderboard]:
+    """Return the leaderboards of some protocols, or all of them with their differences recorded."""
     order = ", ".join([*COMPARABLE, "variant", "control", "metric", "budget"])
-    scores, draws = variants.select(f"FROM summary ORDER BY {order}"), variants.select(DRAWS_SQL)
-    verdicts = variants.select(VERDICTS_SQL)
+    scores = variants.select(f"FROM summary ORDER BY {order}")
+    scores = [row for row in scores if protocols is None or row["protocol"] in protocols]
+    seeds = comparisons.seed_scores(variants, {row["protocol"] for row in scores})
+    every_verdict = variants.select(VERDICTS_SQL)
     l0 = {row["variant"]: row["l0"] for row in variants.select(_L0)}
     doubted = {row["judge"] for row in variants.select(_UNREAD)}
-    place = itemgetter("protocol", "cache", "layer")
-    wanted = (row for row in scores if protocols is None or row["protocol"] in protocols)
-    for (suite, *_), group in groupby(wanted, itemgetter(*COMPARABLE)):
+    place, boards = itemgetter(*PLACE), []
+    for (suite, *_), group in groupby(scores, itemgetter(*COMPARABLE)):
         rows = list(group)
         description = descriptions.matching(described, suite, {row["metric"] for row in rows})
-        if description:  # unless another process has just recorded the suite's first scores
-            decided, drawn = (
-                [r for r in own if place(r) == place(rows[0])] for own in (verdicts, draws)
+        if description is None:  # another process has just recorded the suite's first scores
+            continue
+        first, sides = rows[0], seeds.get(place(rows[0]), {})
+        verdicts = [row for row in every_verdict if place(row) == place(first)]
+        cache = "".join(own.cache_id[:6] for own in variants_of(rows)[:1]) or first["cache"]
+        board = Leaderboard(
+            name=file_name(f"{suite}-{first['protocol'][:8]}-{cache}-L{first['layer']}"),
+            description=description,
+            rows=rows,
+            columns=_columns(description, rows, verdicts),
+            leaders=comparisons.leaders(description, sides),
+            verdicts=verdicts,
+            differences=[] if verdicts else comparisons.differences(description, sides),
+            tables=[],
+        )
+        ranking = _ranking(board, l0)
+        if first["judge"] in doubted:
+            ranking = replace(ranking, notes=[*ranking.notes, _DOUBT])
+        board.tables.append(ranking)
+        if verdicts:
+            board.tables.append(verdict_table(description, verdicts, board.name))
+        elif any(row["unit"] or row["low"] is not None for row in board.differences):
+            board.tables.append(
+                comparisons.difference_table(description, board.differences, board.name)
             )
-            names = variant_names(rows)
-            after = verdict_table(decided, names) if decided else comparison(drawn, names)
-            headline = Column(decided[0]["metric"], decided[0]["budget"]) if decided else None
-            ranking = _ranking(description, rows, l0, headline)
-            if rows[0]["judge"] in doubted:
-                ranking = replace(ranking, notes=[*ranking.notes, _DOUBT])
-            tables = [ranking, after]
-            yield Leaderboard(description, rows, [table for table in tables if table])
+        boards.append(board)
+    if protocols is None:
+        comparisons.record(variants.store, [row for own in boards for row in own.differences])
+    return boards
 
 
 def leaderboards(store: Store, protocols: Collection[str] | None = None) -> list[Table]:

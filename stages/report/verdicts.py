@@ -1,22 +1,24 @@
 """Verdicts as tables and sentences."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 
 import numpy as np
 
-from stages.report.variants import Row, Variants, variant_names
-from stages.table import Table
+from stages.report import meanings
+from stages.report.comparisons import PLACE, interval_text
+from stages.report.links import where
+from stages.report.variants import Row, Variants
+from stages.table import Table, table_of
 from store import Store
-from tempbench.evals.description import Column
+from tempbench.evals.description import Column, Description
 from tempbench.metrics.verdict import ENOUGH_SEEDS, MARGIN, Comparison, difference
 
-VERDICTS_SQL = """
-FROM verdicts
-ORDER BY suite, protocol, cache, layer, task NULLS FIRST, difference DESC NULLS LAST, variant
-"""
+_ORDER = "task NULLS FIRST, difference DESC NULLS LAST, variant"
+VERDICTS_SQL = f"FROM verdicts ORDER BY suite, protocol, cache, layer, {_ORDER}"
 _SCREENS = """
 SELECT h.*, draws FROM headline_scores h
 JOIN comparisons c
@@ -29,6 +31,7 @@ _SCORED = """
 SELECT DISTINCT protocol, cache, layer FROM evaluations
 WHERE run_id IS NOT NULL AND list_contains(?::VARCHAR[], eval_id)
 """
+_SHUFFLING = {True: "lowers it", False: "no clear effect", None: ""}
 MOST_SENTENCES, MOST_TASK_ROWS = 8, 60
 """For one leaderboard. The view `verdicts` has the rest."""
 NOTES = (
@@ -38,79 +41,93 @@ NOTES = (
 )
 
 
-def _interval(row: Row) -> str:
-    return "" if row["low"] is None else f"{row['low']:+.3f} to {row['high']:+.3f}"
-
-
 def _heading(row: Row) -> str:
     return Column(row["metric"], row["budget"]).heading
 
 
-def verdict_table(rows: Sequence[Row], names: Mapping[str, str]) -> Table:
-    """One leaderboard's rows of VERDICTS_SQL: the means over tasks first, then single tasks."""
+def rival_controls(description: Description, rows: Sequence[Row]) -> meanings.Meanings:
+    """Explain the ways of pooling that these verdicts' rivals use."""
+    used = (
+        control
+        for control in description.controls
+        if any(re.search(rf", {re.escape(control)}\b", row["rival"] or "") for row in rows)
+    )
+    return meanings.of_controls(description, used)
+
+
+def verdict_table(description: Description, rows: Sequence[Row], name: str) -> Table:
+    """Tabulate one leaderboard's verdicts: the means over tasks first, then single tasks."""
     means = [row for row in rows if row["task"] is None]
     tasks = [row for row in rows if row["task"] is not None] if len(rows) > 2 * len(means) else []
+    shown = [*means, *tasks[:MOST_TASK_ROWS]]
     lines = [
-        [
-            names[row["variant"]],
-            row["task"] or ("mean over tasks" if tasks else ""),
-            row["answer"],
-            "" if row["difference"] is None else f"{row['difference']:+.3f}",
-            _interval(row),
-            row["against"],
-            row["seeds"],
-            {True: "lowers it", False: "no clear effect", None: ""}[row["order_matters"]],
-        ]
-        for row in [*means, *tasks[:MOST_TASK_ROWS]]
-    ]
-    columns = [
-        "dictionary",
-        "task",
-        "verdict",
-        "difference",
-        "95% interval",
-        "rival",
-        "seeds",
-        "shuffling",
+        {
+            "dictionary": row["dictionary"].linked(),
+            **({"task": row["task"] or "mean over tasks"} if tasks else {}),
+            "verdict": row["answer"],
+            "difference": "" if row["difference"] is None else f"{row['difference']:+.3f}",
+            "95% interval": interval_text(row),
+            "rival": row["rival"],
+            "seeds": row["seeds"],
+            "shuffling": _SHUFFLING[row["order_matters"]],
+        }
+        for row in shown
     ]
     notes = [*NOTES] if tasks else [NOTES[0]]
     if len(tasks) > MOST_TASK_ROWS:
         notes.append(f"The view verdicts has {len(tasks) - MOST_TASK_ROWS:,} more rows.")
-    return Table(columns, lines, f"Does the window help? By {_heading(rows[0])}", notes)
+    sql = f"""\
+SELECT name AS dictionary, task, answer AS verdict, difference, low, high, rival, seeds,
+    order_matters AS shuffling_lowers_it
+FROM verdicts JOIN dictionaries USING (variant)
+WHERE {where(**{name: rows[0][name] for name in PLACE})}
+ORDER BY {_ORDER}
+LIMIT {len(shown)}
+"""
+    known = meanings.of_terms([*lines[0], *(row["answer"] for row in shown)])
+    known |= meanings.of_columns(description, [Column(rows[0]["metric"], rows[0]["budget"])])
+    known |= rival_controls(description, shown)
+    table = table_of(lines, f"Does the window help? By {_heading(rows[0])}", *notes)
+    return replace(table, name=f"{name}-verdicts", sql=sql, meanings=known)
 
 
-def sentence(row: Row, name: str, with_cache: bool = False) -> str:
-    """A verdict with its difference, its interval and its rival, and any advice after it."""
-    details = [
-        text for text in (row["data"], row["settings"]) if text not in ("", None, row["suite"])
-    ]
-    if with_cache:
-        details.append(f"layer {row['layer']} of the cache {row['cache']}")
-    where = f"{row['suite']} ({', '.join(details)})" if details else row["suite"]
-    if row["against"] is None:
-        return f"Undecided on {where}: {name} has no rival. {row['advice']}"
+def finding(row: Row, rival: str = "its best rival, {},") -> str:
+    """Put a row of `verdicts` or `differences` in words: the difference, and how sure it is."""
+    name = row["dictionary"].name
+    if row["rival"] is None:
+        return f"{name} has no rival."
     side = "above" if row["difference"] >= 0 else "below"
-    parts = [f"95% interval {_interval(row)}" if row["low"] is not None else "no interval"]
+    parts = [f"95% interval {interval_text(row)}" if row["low"] is not None else "no interval"]
     parts.append(
         f"{row['seeds']} seeds"
         if row["seeds"] >= ENOUGH_SEEDS
         else f"only {row['seeds']} of the {ENOUGH_SEEDS} seeds advised"
     )
-    if row["order_matters"] is not None:
+    if row.get("order_matters") is not None:
         parts.append(
             f"shuffling {'lowers' if row['order_matters'] else 'does not clearly lower'} it"
         )
-    if row["smoke"]:
+    if row["dictionary"].smoke:
         parts.append("a smoke run")
     return (
-        f"{row['answer'].capitalize()} on {where}: {name} is {abs(row['difference']):.3f} {side} "
-        f"its best rival, {row['against']}, in {_heading(row)} ({'; '.join(parts)}). "
-        f"{row['advice'] or ''}"
-    ).strip()
+        f"{name} is {abs(row['difference']):.3f} {side} {rival.format(row['rival'])} "
+        f"in {_heading(row)} ({'; '.join(parts)})."
+    )
+
+
+def sentence(row: Row, with_cache: bool = False) -> str:
+    """State a verdict with its difference, its interval and its rival, and any advice after it."""
+    details = [
+        text for text in (row["data"], row["settings"]) if text not in ("", None, row["suite"])
+    ]
+    if with_cache:
+        details.append(f"layer {row['layer']} of the cache {row['cache']}")
+    place = f"{row['suite']} ({', '.join(details)})" if details else row["suite"]
+    return f"{row['answer'].capitalize()} on {place}: {finding(row)} {row['advice'] or ''}".strip()
 
 
 def _screen(rows: Sequence[Row]) -> str:
-    """Whether a linear probe on raw activations gains from context, for one task."""
+    """Say whether a linear probe on raw activations gains from context, for one task."""
     scores = {
         row["control"]: Comparison(*(row[name] for name in Comparison._fields))._replace(
             draws=np.array(row["draws"], float)
@@ -144,17 +161,16 @@ def _screen(rows: Sequence[Row]) -> str:
 
 
 def conclusions(store: Store, keys: Sequence[str]) -> list[str]:
-    """The sentences for the evaluations with these keys. Controls without runs are a screen."""
-    place, title = itemgetter("protocol", "cache", "layer"), itemgetter("suite", "data", "settings")
+    """State the verdicts of the evaluations with these keys, or screen controls without runs."""
+    place, title = itemgetter(*PLACE), itemgetter("suite", "data", "settings")
     scored = set(map(place, store.select(_SCORED, keys)))
     every = Variants(store).select(VERDICTS_SQL)
     rows = [row for row in every if row["task"] is None and place(row) in scored]
     found = []
     for here, group in groupby(rows, place):
         means = list(group)
-        names = variant_names(means)
         alike = any(title(row) == title(means[0]) and place(row) != here for row in rows)
-        found += [sentence(row, names[row["variant"]], alike) for row in means[:MOST_SENTENCES]]
+        found += [sentence(row, alike) for row in means[:MOST_SENTENCES]]
         if len(means) > MOST_SENTENCES:
             found.append(f"The view verdicts has {len(means) - MOST_SENTENCES:,} more.")
     screens = [row for row in store.select(_SCREENS, keys) if place(row) not in scored]

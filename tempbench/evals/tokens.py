@@ -23,8 +23,8 @@ METRICS = {
 CONTROLS = {
     "prior": "A constant guess. Its pr_auc is the label's frequency.",
     "raw": "The same probe on the token's own activation.",
-    "raw_pooled": "On the mean or maximum of the last activations.",
-    "raw_concat": "On the last activations side by side.",
+    "raw_pooled": "The same probe on the mean or maximum of the last activations.",
+    "raw_concat": "The same probe on the last activations side by side.",
     "pooled": "A per-token code's mean or maximum over its last tokens, as validation chooses.",
     "concat": "A per-token code's last tokens side by side, over a window that is being compared.",
     "best": "For each task, a per-token code alone, pooled or side by side, as validation chooses.",

@@ -47,7 +47,7 @@ def mean_interval(values: NDArray[np.float64]) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _seed_margin(scores: Sequence[Sequence[float]]) -> float:
+def seed_margin(scores: Sequence[Sequence[float]]) -> float:
     """Estimate the noise of training by Welch's t. A bootstrap of a few seeds understates it."""
     sides = [seeds for seeds in scores if len(seeds) > 1]
     variances = np.array([np.var(seeds, ddof=1) / len(seeds) for seeds in sides])
@@ -73,5 +73,5 @@ def paired_interval(
     first, second = (np.array(side, float).mean(0) for side in draws)
     tail = ndtr(np.sqrt(units / (units - 1)) * stdtrit(units - 1, 0.025))
     low, middle, high = np.nanquantile(first - second, [tail, 0.5, 1 - tail])
-    below, above = np.hypot([middle - low, high - middle], _seed_margin(scores))
+    below, above = np.hypot([middle - low, high - middle], seed_margin(scores))
     return middle - below, middle + above

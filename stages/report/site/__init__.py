@@ -1,38 +1,41 @@
 """`report --out`: a static site that opens from disk, with the query behind all that it shows."""
 
-import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from stages import descriptions
-from stages.report import feature_figures, readouts
-from stages.report.export import to_latex, to_markdown
+from stages.report import feature_figures, links, meanings, readouts
+from stages.report.comparisons import interval_text
 from stages.report.features import TABLE_1
 from stages.report.figure_2 import FIGURE_2
 from stages.report.figure_13 import FIGURE_13
 from stages.report.figures import STYLE, Plot
-from stages.report.leaderboards import Leaderboard, each_leaderboard
+from stages.report.leaderboards import each_leaderboard, scores_sql
 from stages.report.poor_runs import POOR_RUNS_SQL, poor_runs_table
-from stages.report.site import browsers, runs
+from stages.report.site import answers, browsers, overview, runs
+from stages.report.site.exhibits import Exhibits
 from stages.report.site.generations import generations
-from stages.report.site.overview import literal, overview
 from stages.report.site.publish import publish
 from stages.report.steering import backtracking, misalignment
+from stages.report.sweeps import sweeps
 from stages.report.variants import Variants
-from stages.table import Listing, Table, cell_text, table_of
+from stages.table import Listing, cell_text, table_of
+from stages.verdicts import refresh as refresh_verdicts
 from store import Store
 from tempbench.errors import require
-from tempbench.evals.description import Metric
+from tempbench.metrics.verdict import MARGIN
 from tempbench.progress import log
-from tempbench.shipped import shipped
+
+Page = dict[str, Any]
+"""The values that a page's template takes."""
 
 
 def _listed(listing: Listing, *suites: str) -> Plot:
@@ -48,110 +51,85 @@ PLOTS = [
     *feature_figures.PLOTS,
 ]
 """The figures and tables of the suites' pages, which follow the leaderboards in this order."""
-FORMATS = ("png", "svg", "pdf")
-
-
-def _file_name(text: str) -> str:
-    return re.sub(r"[^\w.]+", "-", text, flags=re.ASCII)[:120].strip("-")
-
-
-def _meanings(leaderboards: Sequence[Leaderboard]) -> Table:
-    """Tabulate what the suite declares of each metric and control that has a score."""
-    metrics: dict[str, Metric] = {}
-    controls: dict[str, str] = {}
-    for description, rows, _ in leaderboards:
-        scored = {row[column] for row in rows for column in ("metric", "control")}
-        metrics |= {name: own for name, own in description.metrics.items() if name in scored}
-        controls |= {name: own for name, own in description.controls.items() if name in scored}
-    lines = [[name, metric.better, metric.meaning] for name, metric in metrics.items()]
-    lines += [[f"control: {name}", "", meaning] for name, meaning in controls.items()]
-    return Table(["name", "better", "meaning"], lines, "What the scores and controls mean")
-
-
-class Exhibit(NamedTuple):
-    """Tables or figures, with the query that they come from, in `name`.sql and `name`.csv."""
-
-    name: str
-    sql: str
-    tables: Sequence[Table] = ()
-    figures: Sequence[str] = ()
-
-    @property
-    def caption(self) -> str:
-        number = self.name.replace("-", " ").capitalize() if re.search(r"\d", self.name) else ""
-        return ": ".join(filter(None, [number, shipped("report")["captions"].get(self.name)]))
 
 
 class _Draft:
     """Writes a store's site into an empty folder."""
 
     def __init__(self, store: Store, folder: Path) -> None:
-        self.store, self.folder = store, folder
-        self.variants, self.described = Variants(store), descriptions.load(store)
+        self.store = store
+        self.folder = folder
+        refresh_verdicts(store)
+        self.variants = Variants(store)
+        self.described = descriptions.load(store)
+        self.exhibits = Exhibits(self.variants, self.described, folder)
+        boards = each_leaderboard(self.variants, self.described)
+        self.boards = sorted(boards, key=lambda own: self.described.index(own.description))
+        self.answers = [
+            answers.answer(board, self.variants)
+            for board in self.boards
+            if board.description.in_overview or board.verdicts or board.differences
+        ]
+        self.unfinished = runs.unfinished_table(store)
 
-    def write(self, name: str, text: str) -> None:
-        (self.folder / name).parent.mkdir(exist_ok=True)
-        (self.folder / name).write_text(text, "utf-8")
+    def overview_page(self) -> Page:
+        shown, exhibits = overview.standings(self.boards, self.described), self.exhibits
+        verdicts = [own for own in self.answers if own.is_verdict]
+        scores = []
+        if shown:
+            sql = scores_sql([row for standing in shown for row in standing.rows])
+            scores = exhibits.tables("overview", sql, map(overview.table, shown))
+            scores += exhibits.captioned("figure-1c", sql, overview.figure_1c(shown))
+        if verdicts:
+            figure = answers.verdicts_figure(verdicts, self.variants)
+            exhibits.figure("verdicts", answers.verdicts_sql(verdicts), figure)
+        rows = [row for own in self.answers for row in own.board.rows]
+        found = (row["answer"] for own in verdicts for row in own.rows)
+        return {
+            "title": "Overview",
+            "short_answers": list(answers.short_answers(verdicts, self.variants)),
+            "answers": self.answers,
+            "dictionaries": meanings.of_dictionaries(rows),
+            "verdict_words": meanings.of_terms(found),
+            "scores": scores,
+            "poor_runs": exhibits.tables("poor-runs", POOR_RUNS_SQL, poor_runs_table(self.store)),
+            "unfinished": len(self.unfinished.rows),
+            "gaps": list(overview.gaps(self.variants, shown, self.described)),
+        }
 
-    def exhibit(
-        self, name: str, sql: str, tables: Sequence[Table], figures: Sequence[str] = ()
-    ) -> list[Exhibit]:
-        """Write an exhibit's files and return it, or return no exhibit if it would be empty."""
-        if not (tables := [table for table in tables if table.rows]) and not figures:
-            return []
-        self.write(f"{name}.sql", sql)
-        self.write(f"{name}.csv", table_of(self.store.select(sql)).to_csv())
-        if tables:
-            self.write(f"{name}.tex", "\n".join(map(to_latex, tables)))
-            self.write(f"{name}.md", "\n".join(map(to_markdown, tables)))
-        return [Exhibit(name, sql, tables, figures)]
-
-    def plot(self, plot: Plot) -> list[Exhibit]:
-        tables, names = [], list[str]()
-        for suffix, drawn in plot.render(self.variants.select(plot.sql)):
-            if isinstance(drawn, Table):
-                tables.append(drawn)
-                continue
-            name = _file_name(f"{plot.name} {suffix}")
-            names.append(f"{name}-{len(names)}" if name in names else name)
-            for kind in FORMATS:
-                drawn.savefig(self.folder / f"{names[-1]}.{kind}")
-                drawn.set_layout_engine("none")  # the first layout serves for all
-        return self.exhibit(plot.name, plot.sql, tables, names)
-
-    def suite_pages(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Yield the name and the template's values of a page for each suite that has scores."""
-        found = list(each_leaderboard(self.variants, self.described))
-        scored = {own.description.name for own in found}
-        drawn = [(plot, self.plot(plot)) for plot in PLOTS if scored.intersection(plot.suites)]
-        for suite in dict.fromkeys(d.name for d in self.described if d.name in scored):
+    def suite_pages(self) -> Iterator[tuple[str, Page]]:
+        """Yield the name and the values of a page for each suite that has scores."""
+        scored = dict.fromkeys(own.description.name for own in self.boards)
+        drawn = [(p, self.exhibits.plot(p)) for p in PLOTS if not set(p.suites).isdisjoint(scored)]
+        for suite in scored:
             described = [d for d in self.described if d.name == suite]
-            leaderboards = [own for own in found if own.description.name == suite]
-            by_protocol: dict[str, list[Table]] = {}
-            for own in leaderboards:
-                by_protocol.setdefault(own.rows[0]["protocol"], []).extend(own.tables)
-            rankings = []
-            for protocol, tables in by_protocol.items():
-                sql = f"SELECT * FROM summary\nWHERE protocol = {literal(protocol)}\nORDER BY ALL\n"
-                rankings += self.exhibit(_file_name(f"{suite}-{protocol[:8]}"), sql, tables)
-            values = {
+            boards = [own for own in self.boards if own.description.name == suite]
+            swept = [e for sweep in sweeps(self.store, boards) for e in self.exhibits.sweep(sweep)]
+            tables = [e for own in boards for t in own.tables for e in self.exhibits.table(t)]
+            figures = [e for plot, own in drawn if suite in plot.suites for e in own]
+            page = {
                 "title": described[0].title,
                 "about": " ".join(d.about for d in described),
-                "leaderboards": rankings,
-                "meanings": _meanings(leaderboards),
-                "exhibits": [e for plot, own in drawn if suite in plot.suites for e in own],
+                "answers": [own for own in self.answers if own.board.description.name == suite],
+                "exhibits": [*swept, *tables, *figures],
             }
-            yield _file_name(f"suite-{suite}"), values
+            yield links.suite_page(suite), page
+
+    def runs_page(self) -> Page:
+        tables = (self.unfinished, runs.runs_table(self.store))
+        exhibits = [exhibit for table in tables for exhibit in self.exhibits.table(table)]
+        return {
+            "title": "Runs",
+            "exhibits": exhibits + self.exhibits.plot(FIGURE_13),
+            "caches": list(runs.caches(self.variants)),
+        }
 
     def menu(self, name: str, choices: Iterable[browsers.Choice]) -> list[browsers.Entry]:
-        return browsers.write_menu(name, choices, self.write)
+        return browsers.write_menu(name, choices, self.exhibits.write)
 
     def pages(self) -> None:
-        scores, figure, gaps = overview(self.store, self.variants, self.described)
-        summary = [*self.exhibit("overview", figure.sql, [scores]), *self.plot(figure)]
-        summary += self.exhibit("poor-runs", POOR_RUNS_SQL, poor_runs_table(self.store))
-        pages: dict[str, dict[str, Any]] = {
-            "index": {"title": "Overview", "exhibits": summary, "gaps": gaps},
+        pages: dict[str, Page] = {
+            "index": self.overview_page(),
             **dict(self.suite_pages()),
             "features": {
                 "title": "Feature browser",
@@ -161,22 +139,21 @@ class _Draft:
                 "title": "Generations",
                 "menu": self.menu("generations", generations(self.store)),
             },
-            "runs": {
-                "title": "Runs",
-                "exhibits": [*self.plot(FIGURE_13), *self.plot(_listed(runs.RUNS))],
-                "runs": runs.provenance(self.store),
-            },
+            "runs": self.runs_page(),
         }
         loader = PackageLoader(__package__)
-        jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-        jinja.filters["cell"] = cell_text
+        jinja = Environment(
+            loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True
+        )
+        jinja.filters |= {"cell": cell_text, "anchor": links.anchor, "interval": interval_text}
+        jinja.globals |= {"suite_page": links.suite_page, "margin": MARGIN}
         shared = {
             "titles": {name: values["title"] for name, values in pages.items()},
             "made": f"TempBench {version('tempbench')} on {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         }
         for name, values in pages.items():
             template = jinja.get_template("suite.html" if "about" in values else f"{name}.html")
-            self.write(f"{name}.html", template.render(shared | values, page=name))
+            self.exhibits.write(f"{name}.html", template.render(shared | values, page=name))
         shutil.copytree(Path(__file__).parent / "assets", self.folder / "assets")
 
 

@@ -14,7 +14,7 @@ PART = 256
 """Features in one file of details. Only the list is loaded before a feature is opened."""
 
 _EVALUATIONS = """
-SELECT eval_id, run, variant, window_size, e.model, e.layer, data, settings, smoke,
+SELECT eval_id, run, variant, seed, window_size, e.model, e.layer, data, settings, smoke,
        (w.facts ->> 'windows')::BIGINT AS windows, (w.config ->> 'examples')::INTEGER AS examples,
        eval_id IN (SELECT eval_id FROM feature_details) AS has_details
 FROM evaluations e JOIN runs USING (run) JOIN work w ON key = eval_id
@@ -146,8 +146,8 @@ def features(store: Store, variants: Variants) -> Iterator[Choice]:
     """Yield the list of features, and their details in parts, for each `features` evaluation."""
     for evaluation in variants.select(_EVALUATIONS):
         key, run, settings = (evaluation[name] for name in ("eval_id", "run", "settings"))
-        style = evaluation.pop("dictionary").style
-        about = json.dumps(evaluation | {"arch": style.label, "part": PART})
+        name = evaluation.pop("dictionary").run_name(evaluation["seed"])
+        about = json.dumps(evaluation | {"arch": name, "part": PART})
         texts = json.dumps({row["sequence"]: row["tokens"] for row in store.select(_TEXTS, key)})
         listed, details = _array(store.select(_LIST, key, run)), store.select(_DETAILS, key, run)
         yield Choice(

@@ -1,7 +1,6 @@
-"""Figure 1c: every architecture on every task, and the command that would fill each gap."""
+"""The overview's scores, as tables and as Figure 1c, and the command that would fill each gap."""
 
-import json
-import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from textwrap import fill
 from typing import NamedTuple
@@ -9,227 +8,176 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stages.descriptions import UNDESCRIBED
-from stages.report.figures import CONTROL_COLOUR, Plot, best_variants, drawable, grouped
-from stages.report.leaderboards import column_of, measured_on, spread
-from stages.report.variants import Row, Style, Variants, poor_run_notes, variant_names
+from stages.report import figures, meanings
+from stages.report.comparisons import BOLD_MEANS, contends
+from stages.report.figures import CONTROL_COLOUR, best_variants, drawable, wrapped
+from stages.report.leaderboards import (
+    Leaderboard,
+    column_of,
+    entry_name,
+    entry_of,
+    measured_on,
+    ranked,
+    score_cell,
+    score_notes,
+    short_name,
+    spread,
+)
+from stages.report.site.commands import filling_command, first_commands
+from stages.report.variants import Row, Variants, variants_of
 from stages.table import Table
-from store import Store
-from tempbench.evals.description import Column, Description, Metric
-from tempbench.shipped import shipped
+from tempbench.evals.description import Column, Description
 
 MOST_SETS = 6
 """The most datasets and settings to show for one task. Its suite's page has the rest."""
-_INPUTS = (
-    *("data", "model", "adapter", "cohort", "questions", "traces", "problems"),
-    *("rubric", "coherence_rubric", "sentence_rubric"),
-)
-"""The settings that a key takes by content."""
-_TRAINING = (
-    *("k_pos", "k_win", "d_sae", "steps", "batch_size"),
-    *("lr", "warmup_steps", "lr_decay", "skip_outliers", "skip_positions"),
-)
-"""The settings that every architecture takes."""
-
-
-class Task(NamedTuple):
-    name: str
-    column: Column
-    metric: Metric
-    suite: Description
-
-    @property
-    def heading(self) -> str:
-        return self.column.heading + (" (lower is better)" if self.metric.better == "lower" else "")
 
 
 class Standing(NamedTuple):
-    """Scores on one task that can be compared."""
+    """The part of one leaderboard that the overview shows."""
 
-    task: Task
-    best: dict[Style, Row]
-    """Each architecture's best variant, by its mean over seeds."""
-    variants: list[Row]
-    controls: dict[str, list[Row]]
+    board: Leaderboard
+    column: Column
+    ranking: list[Row]
+    """Each architecture's best variant and its best pooling, then the controls that need none."""
+    untrained: dict[str, Row]
+    """The control `untrained` of each variant in the ranking that has one."""
+    notes: list[str]
 
     @property
-    def first(self) -> Row:
-        return next(iter(self.best.values()))
+    def task(self) -> str:
+        return _task(self.board.description)
+
+    @property
+    def rows(self) -> list[Row]:
+        return [*self.ranking, *self.untrained.values()]
 
 
-def literal(text: str) -> str:
-    """Quote text for a query that the site shows, which therefore cannot take parameters."""
-    return "'" + text.replace("'", "''") + "'"
+def _task(suite: Description) -> str:
+    return suite.overview_task or suite.title
 
 
-def _task(suite: Description) -> Task:
-    column = suite.overview_score or suite.columns[0]
-    metric = suite.metrics.get(column.metric, UNDESCRIBED)
-    return Task(suite.overview_task or suite.title, column, metric, suite)
-
-
-def _sql(tasks: Sequence[Task]) -> str:
-    wanted = "\n    OR ".join(
-        f"suite = {literal(task.suite.name)} AND metric = {literal(task.column.metric)} AND task "
-        + (f"= {literal(task.column.task)}" if task.column.task else "IS NULL")
-        for task in tasks
+def _standing(board: Leaderboard) -> Standing | None:
+    present = set(map(column_of, board.rows))
+    # Where there is a verdict, the overview shows the score that it was given by.
+    main = None if board.verdicts else board.description.overview_score
+    column = main if main and main in present else board.columns[0]
+    scored = [row for row in board.rows if column_of(row) == column and row["mean"] is not None]
+    rows, lower = figures.without_smoke(scored), board.metric(column).better == "lower"
+    if not (best := best_variants(rows, lower)):
+        return None
+    pooled = [row for row in rows if row["control"] and contends(entry_of(row))]
+    pooled.sort(key=lambda row: -row["mean"] if lower else row["mean"])
+    chosen = [*best.values(), *{row["dictionary"].style: row for row in pooled}.values()]
+    keys = {row["variant"] for row in best.values()}
+    floors = [
+        r for r in rows if not r["variant"] or (r["control"] == "random" and r["variant"] in keys)
+    ]
+    untrained = {
+        r["variant"]: r for r in rows if r["control"] == "untrained" and r["variant"] in keys
+    }
+    counts = Counter(own.style for own in variants_of(rows))
+    picked = [f"{r['dictionary'].name}, of {counts[s]}" for s, r in best.items() if counts[s] > 1]
+    notes = (
+        [f"Choosing the best of several configs flatters it: {'; '.join(picked)}."]
+        if picked
+        else []
     )
-    return (
-        f"SELECT * FROM summary\nWHERE mean IS NOT NULL AND (\n    {wanted or 'false'}\n)\n"
-        "ORDER BY data, protocol, cache, layer, variant, control\n"
+    if left_out := rows[0].get("left_out"):
+        notes.append(f"Smoke runs that are left out: {', '.join(left_out)}.")
+    ranking = [scores[column] for scores in ranked([*chosen, *floors], column, lower)]
+    return Standing(board, column, ranking, untrained, notes)
+
+
+def standings(boards: Sequence[Leaderboard], described: Sequence[Description]) -> list[Standing]:
+    """Choose each task's leaderboards, those with the most architectures first."""
+    shown = []
+    for suite in described:
+        own = (board for board in boards if board.description == suite and suite.in_overview)
+        found = [standing for board in own if (standing := _standing(board))]
+        found.sort(key=lambda s: (all(v.smoke for v in variants_of(s.rows)), -len(s.ranking)))
+        if len(found) > MOST_SETS:
+            more = f"The suite's page has {len(found) - MOST_SETS} more such tables."
+            found[MOST_SETS - 1].notes.append(more)
+        shown += found[:MOST_SETS]
+    return shown
+
+
+def table(standing: Standing) -> Table:
+    board, column = standing.board, standing.column
+    headings = ["dictionary", column.heading]
+    lines: list[list[str]] = [[entry_name(row), score_cell(board, row)] for row in standing.ranking]
+    if standing.untrained:
+        headings.append("untrained")
+        for line, row in zip(lines, standing.ranking, strict=True):
+            own = None if row["control"] else standing.untrained.get(row["variant"])
+            line.append(spread(own, board.metric(column)) if own else "")
+    known = meanings.of_columns(board.description, [column])
+    known |= meanings.of_controls(board.description, (row["control"] for row in standing.rows))
+    return Table(
+        headings,
+        lines,
+        title=f"{standing.task}: {measured_on(standing.ranking[0])}",
+        notes=[*standing.notes, *score_notes(standing.rows)],
+        name=f"overview-{board.name}",
+        meanings=known,
+        bold_means=BOLD_MEANS,
     )
-
-
-def _standings(task: Task, rows: list[Row]) -> list[Standing]:
-    """Find a task's sets of comparable scores, those with the most architectures first."""
-    found = []
-    own = (r for r in rows if r["suite"] == task.suite.name and column_of(r) == task.column)
-    for group in grouped(own, "protocol", "cache", "layer"):
-        best = best_variants(group, lower=task.metric.better == "lower")
-        controls: dict[str, list[Row]] = {}
-        for row in group:
-            if row["control"] and row["variant"] in (None, *(r["variant"] for r in best.values())):
-                controls.setdefault(row["control"], []).append(row)
-        found.append(Standing(task, best, [row for row in group if not row["control"]], controls))
-    return sorted(found, key=lambda s: (s.first["smoke"], -len(s.best), -len(s.variants)))
 
 
 def _panel(axes: Axes, standing: Standing) -> None:
-    for y, (style, row) in enumerate(standing.best.items()):
-        axes.plot((row["low"], row["high"]), (y, y), color=style.colour)
-        axes.plot(row["mean"], y, style.marker, color=style.colour)
-    for y, rows in enumerate(standing.controls.values(), len(standing.best)):
-        colours = [r["dictionary"].style.colour if r["variant"] else CONTROL_COLOUR for r in rows]
-        axes.scatter([row["mean"] for row in rows], [y] * len(rows), 80, colours, marker="|")
-    names = [style.label for style in standing.best] + [f"({c})" for c in standing.controls]
-    axes.set_yticks(range(len(names)), [drawable(name) for name in names])
+    for y, row in enumerate(standing.ranking):
+        look = row["dictionary"].look if row["variant"] else figures.CONTROL_STYLE
+        face = "white" if row["control"] else look.colour
+        axes.plot((row["low"], row["high"]), (y, y), color=look.colour)
+        axes.plot(row["mean"], y, look.marker, color=look.colour, mfc=face)
+        if not row["control"] and (untrained := standing.untrained.get(row["variant"])):
+            axes.plot(untrained["mean"], y, "|", color=look.colour, ms=9)
+    names = [wrapped(drawable(short_name(row), 52), 26) for row in standing.ranking]
+    axes.set_yticks(range(len(names)), names, size=8)
     axes.grid(axis="y", color="#EEEEEE")
-    axes.set(axisbelow=True, ylim=(len(names) - 0.5, -0.5), xmargin=0.1)
+    axes.set(axisbelow=True, ylim=(len(standing.ranking) - 0.5, -0.5), xmargin=0.1)
     axes.locator_params("x", nbins=4)
-    axes.set_xlabel(drawable(standing.task.heading))
-    about = fill(drawable(measured_on(standing.first)), 44, max_lines=2, placeholder="…")
-    axes.set_title(drawable(standing.task.name), loc="left", pad=6 + 8.5 * len(about.splitlines()))
+    better = standing.board.metric(standing.column).better
+    good = "" if better == "neither" else f"; {better} is better"
+    axes.set_xlabel(drawable(standing.column.heading) + good)
+    about = fill(drawable(measured_on(standing.ranking[0])), 38, max_lines=3, placeholder="…")
+    axes.set_title(drawable(standing.task), loc="left", pad=6 + 8.5 * len(about.splitlines()))
     where = (0, 1), (0, 2), "axes fraction", "offset points"
     axes.annotate(about, *where, size=6.5, color=CONTROL_COLOUR, va="bottom")
 
 
-def _figure(shown: Sequence[Standing]) -> Figure:
+def figure_1c(shown: Sequence[Standing]) -> Figure:
     columns, lines = min(3, len(shown)), -(-len(shown) // 3)
-    height = 1.2 + 0.18 * max(len(s.best) + len(s.controls) for s in shown)
-    width = 2.8 + 0.07 * max(12, *(len(style.label) for s in shown for style in s.best))
-    figure = Figure(figsize=(max(5.5, width * columns), height * lines + 0.5))
+    height = 1.2 + 0.25 * max(len(own.ranking) for own in shown)
+    figure = Figure(figsize=(max(5.5, 4 * columns), height * lines + 0.5))
     for i, standing in enumerate(shown, 1):
         _panel(figure.add_subplot(lines, columns, i), standing)
-    note = "Each architecture's best config: mean and range over seeds. Controls in brackets."
-    figure.supxlabel(note, size=8, color=CONTROL_COLOUR)
+    note = "Best configs: mean and range over seeds. A hollow mark is pooled, and a tick untrained."
+    figures.footnote(figure, note)
+    figures.warn(figure, [row for own in shown for row in own.rows])
     return figure
 
 
-def _assignments(settings: Row) -> Iterator[str]:
-    for name, value in settings.items():
-        yield "--set"
-        yield f"{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
+class Gap(NamedTuple):
+    task: str
+    missing: str
+    """The architecture that has no score, or "all"."""
+    commands: list[str]
+    """Any one of these fills the gap."""
 
 
-def _training(store: Store, arch: str, like: Row) -> list[str] | None:
-    """Return the command that trains `arch` as `like` was, or None if no command can."""
-    if (entry := shipped("locked_archs").get(arch)) is None:
-        return None
-    [cache] = store.select("SELECT layers FROM caches WHERE cache = ?", like["cache"])
-    layer, reach = like["layer"], entry.get("defaults", {}).get("n_layers", 1) // 2
-    if not {layer - reach, layer + reach} <= set(cache["layers"]):
-        return None
-    given = like["dictionary"].options
-    settings = {"layer": layer} | {name: given[name] for name in _TRAINING if name in given}
-    name = f"{arch}-{like['dictionary'].cache_id[:6]}-L{layer}"
-    return ["train", arch, "--cache", like["cache"], *_assignments(settings), "--name", name]
-
-
-def _fill(store: Store, standing: Standing, runs: list[Row]) -> str | None:
-    """Return the command that scores one architecture as the others were, given all its runs."""
-    suite, like, arch = standing.task.suite, standing.first, runs[0]["arch"]
-    same = [run for run in runs if all(run[n] == like[n] for n in ("cache", "layer"))]
-    commands = []
-    if not (names := [run["run"] for run in same if like["smoke"] or not run["smoke"]]):
-        if (training := _training(store, arch, like)) is None:
-            return None
-        commands.append(training)
-        names = training[-1:]
-    sql = "SELECT config FROM evaluations WHERE protocol = ? AND run IS NOT NULL LIMIT 1"
-    settings = {
-        name: value
-        for name, value in json.loads(store.select(sql, like["protocol"])[0]["config"]).items()
-        if value is not None and (name in _INPUTS or f" {name}=" in f" {like['settings']}")
-    }
-    judge = {"judge": like["judge"]} if suite.stage == "steer" else {}
-    if arch != "imported" and arch not in shipped("locked_archs"):
-        # The store holds no code, so only Python that has the object can score it.
-        keywords = "".join(f", {name}={value!r}" for name, value in (judge | settings).items())
-        call = f"bench.{suite.stage}({suite.name!r}, {names!r}{keywords})"
-        return f"{call}  # in Python, after giving bench the dictionary again"
-    flags = ["--judge", like["judge"]] if judge else []
-    commands.append([suite.stage, suite.name, *names, *flags, *_assignments(settings)])
-    return " && ".join(shlex.join(["tempbench", *words]) for words in commands)
-
-
-def _first_commands(suite: Description, runs: list[Row]) -> Iterator[str]:
-    """Yield the ways to a task's first score: on the store's own runs, or from scratch."""
-    if not suite.recipe or (not suite.synthetic and any(run["model"] for run in runs)):
-        yield shlex.join(["tempbench", suite.stage, suite.name])
-    if suite.recipe:
-        yield shlex.join(["tempbench", "run", suite.recipe])
-
-
-def _range(rows: list[Row]) -> str:
-    means = [row["mean"] for row in rows]
-    return " to ".join(dict.fromkeys(f"{value:.3f}" for value in (min(means), max(means))))
-
-
-def overview(
-    store: Store, variants: Variants, described: Sequence[Description]
-) -> tuple[Table, Plot, Table]:
-    """Return the table of scores, its figure, and the table of gaps."""
-    tasks = [_task(suite) for suite in described if suite.in_overview]
-    rows = variants.select(_sql(tasks))
+def gaps(
+    variants: Variants, shown: Sequence[Standing], described: Sequence[Description]
+) -> Iterator[Gap]:
     runs = variants.select("FROM runs WHERE status = 'done' ORDER BY run")
-    styles = sorted({run["dictionary"].style for run in runs})
-    shown, lines, notes = [], [], []
-    gaps: list[list[object]] = []
-    for task in tasks:
-        if not (standings := _standings(task, rows)):
-            gaps.append([task.name, "all", list(_first_commands(task.suite, runs))])
-        if len(standings) > MOST_SETS:
-            notes.append(f"{task.name} has {len(standings) - MOST_SETS} more on its own page.")
-        for standing in standings[:MOST_SETS]:
-            shown.append(standing)
-            names, scores, chosen = variant_names(standing.variants), [], []
-            for style in styles:
-                own = [run for run in runs if run["dictionary"].style == style]
-                if row := standing.best.get(style):
-                    scores.append(spread(row, task.metric) + (" (smoke)" if row["smoke"] else ""))
-                    if (n := sum(r["dictionary"].style == style for r in standing.variants)) > 1:
-                        scores[-1] += "*"
-                        chosen.append(f"{names[row['variant']]}, of {n}")
-                elif command := _fill(store, standing, own):
-                    scores.append("–")
-                    gaps.append([task.name, style.label, [command]])
-                else:
-                    scores.append("n/a")
-            controls = "; ".join(f"{c} {_range(own)}" for c, own in standing.controls.items())
-            lines.append([task.name, task.heading, *scores, controls, measured_on(standing.first)])
-            if chosen:
-                notes.append(f"* {task.name}, {standing.first['data']}: {'; '.join(chosen)}.")
-    about = (
-        "Higher is better, unless the score or its suite's page says otherwise. Means over seeds, "
-        "with their range if there are several; each task's page says more about which differences "
-        "are noise. A star marks the best of several configs, which flatters it. n/a: no command "
-        "can make it for that cache and layer."
-    )
-    notes += poor_run_notes(row for standing in shown for row in standing.best.values())
-    columns = ["task", "score", *(style.label for style in styles), "controls", "measured on"]
-    parts = [("", [standing.first for standing in shown])] if shown else []
-    return (
-        Table(columns, lines, "Architectures against tasks", [about, *notes]),
-        Plot("figure-1c", [], _sql(tasks), lambda _: _figure(shown), lambda _: parts),
-        Table(["task", "architecture", "command"], gaps, "Gaps"),
-    )
+    for suite in (suite for suite in described if suite.in_overview):
+        own = [standing for standing in shown if standing.board.description == suite]
+        if not own:
+            yield Gap(_task(suite), "all", list(first_commands(suite, runs)))
+        for standing in own:
+            like = next(row for row in standing.ranking if not row["control"])
+            scored = {variant.style for variant in variants_of(standing.rows)}
+            for style in sorted({run["dictionary"].style for run in runs} - scored):
+                missing = [run for run in runs if run["dictionary"].style == style]
+                if command := filling_command(variants.store, suite, like, missing):
+                    yield Gap(_task(suite), missing[0]["dictionary"].label, [command])

@@ -114,7 +114,7 @@ def _contingency(rows: list[Row]) -> Figure:
 
 def _table(columns: dict[str, str], title: str, rows: list[Row]) -> Table:
     lines = [[own.label, *(own.rows[0][name] for name in columns)] for own in controls_last(rows)]
-    return Table(["dictionary or control", *columns.values()], lines, title)
+    return Table(["dictionary", *columns.values()], lines, title)
 
 
 _SCORES = partial(shared.scores_sql, SUITE)
@@ -130,7 +130,9 @@ PLOTS = [
     shared.headline_plot(
         "figure-4a", SUITE, _HEADLINE, "Δgc: added events per question", "Inducing backtracking"
     ),
-    shared.plot("figure-11", SUITE, _CURVES(["peak_magnitude"]), _curves),
+    shared.plot("figure-11", SUITE, _CURVES(["peak_magnitude"]), _curves)._replace(
+        features=shared.steered_features
+    ),
     shared.plot("figure-12", SUITE, _CURVES(["peak_magnitude", "example"]), _example),
     shared.plot("figure-14", SUITE, _SCORES(["net_rescue"]), _rescues),
     shared.plot("figure-15", SUITE, _SCORES([*_TABLE_4, *_AT_0]), _contingency),

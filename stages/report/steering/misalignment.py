@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
+from stages.report.figures import wrapped
 from stages.report.steering import shared
 from stages.report.steering.shared import chosen, colour, controls_last
 from stages.report.variants import Row
@@ -33,7 +34,7 @@ def _frontier(rows: list[Row]) -> Figure:
         top, marker = chosen(first, "feature"), "x" if own.control else own.style.marker
         coherence, align = (_curve(own.rows, top, metric)[1] for metric in ("coh", "align"))
         style: Row = {"color": colour(own), "marker": marker, "ls": next(styles[first["arch"]])}
-        axes.plot(coherence, align, ms=4, linewidth=0.8, label=own.label, **style)
+        axes.plot(coherence, align, ms=4, linewidth=0.8, label=wrapped(own.label), **style)
     axes.axvspan(floor, 103, color=GREEN, alpha=0.1, linewidth=0, label=f"coherence ≥ {floor:g}")
     axes.set(xlim=(-3, 103), ylim=(-3, 103), xlabel="mean coherence", ylabel="mean alignment")
     axes.set_title("The top finalist of each run, in order of α")
@@ -79,5 +80,5 @@ PLOTS = [
         "figure-5a", SUITE, _HEADLINE, "Δalign above the coherence floor", "Steering misalignment"
     ),
     shared.plot("figure-8", SUITE, _SQL, _frontier),
-    shared.plot("figure-9", SUITE, _SQL, _sweeps),
+    shared.plot("figure-9", SUITE, _SQL, _sweeps)._replace(features=shared.steered_features),
 ]

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from stages.report.figures import CONTROL_COLOUR, Plot, Series, leaderboard_plot, series
+from stages.report.figures import CONTROL_COLOUR, Features, Plot, Series, leaderboard_plot, series
 from stages.report.leaderboards import COMPARABLE
 from stages.report.variants import Row
 
@@ -44,6 +44,10 @@ def curves_sql(suite: str, metrics: Sequence[str], metadata: Sequence[str]) -> s
 
 def chosen(row: Row, name: str) -> Any:
     return json.loads(row[f"chosen_{name}"])
+
+
+def steered_features(rows: list[Row]) -> Features:
+    return [(row["run"], row["feature"]) for row in rows if not row["control"]]
 
 
 def colour(own: Series) -> str:

@@ -1,0 +1,42 @@
+"""Addresses within the report's site, and text that goes into its queries and file names."""
+
+import hashlib
+import re
+from urllib.parse import quote
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text, flags=re.ASCII)[:120].strip("-")
+
+
+def anchor(text: str) -> str:
+    """Return an HTML id for a run's name or a variant, either of which may hold any character."""
+    return f"{file_name(text)[:40]}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+def runs_link(run_or_variant: str) -> str:
+    return f"runs.html#{anchor(run_or_variant)}"
+
+
+def suite_page(suite: str) -> str:
+    return file_name(f"suite-{suite}")
+
+
+def feature_link(run: str, feature: int) -> str:
+    return f"features.html#run={quote(run, safe='')}&feature={feature}"
+
+
+def literal(text: str) -> str:
+    """Quote text for a query that the site shows, which therefore cannot take parameters."""
+    return "'" + text.replace("'", "''") + "'"
+
+
+def where(**values: str | int | None) -> str:
+    """Write the SQL condition that these columns have these values."""
+
+    def condition(column: str, value: str | int | None) -> str:
+        if value is None:
+            return f"{column} IS NULL"
+        return f"{column} = {literal(value) if isinstance(value, str) else value}"
+
+    return " AND ".join(condition(*pair) for pair in values.items())

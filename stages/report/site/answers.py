@@ -1,0 +1,276 @@
+"""Each leaderboard's answer in a sentence, with a plot of its differences and their intervals."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from stages.report import meanings
+from stages.report.comparisons import UNCLEAR, interval_note
+from stages.report.figures import (
+    CONTROL_COLOUR,
+    drawable,
+    footnote,
+    warn,
+    warnings,
+    without_smoke,
+    wrapped,
+)
+from stages.report.leaderboards import Leaderboard, measured_on
+from stages.report.links import literal
+from stages.report.meanings import Meanings
+from stages.report.variants import Row, Variants
+from stages.report.verdicts import finding, rival_controls
+from tempbench.evals.description import Column
+from tempbench.metrics.verdict import ENOUGH_SEEDS, MARGIN
+
+HELPS = "window helps"
+_COUNTED = {
+    HELPS: "the window helps",
+    "pooling is enough": "pooling is enough",
+    "one token is enough": "one token is enough",
+    "no signal": "there is no signal",
+    "undecided": "it is undecided",
+}
+MOST_DRAWN = 60
+"""The most rows in the plot that can be downloaded."""
+
+
+class Axis(NamedTuple):
+    """The scale of one plot of differences. It always holds zero and the margin."""
+
+    ticks: Sequence[float]
+
+    @staticmethod
+    def around(rows: Sequence[Row]) -> "Axis":
+        values = [r[n] for r in rows for n in ("difference", "low", "high") if r[n] is not None]
+        ends = min([-2 * MARGIN, *values]), max([2 * MARGIN, *values])
+        return Axis(
+            [round(float(x), 9) for x in MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(*ends)]
+        )
+
+    def percent(self, value: float) -> str:
+        """Return a value's place in the plot's width. Each side leaves room for a tick's label."""
+        return f"{7 + 86 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]):.2f}%"
+
+    def length(self, span: float) -> str:
+        return f"{86 * span / (self.ticks[-1] - self.ticks[0]):.2f}%"
+
+
+class Answer(NamedTuple):
+    board: Leaderboard
+    headline: str
+    sentence: str
+    rows: list[Row]
+    """Its verdicts for the mean over tasks, or else its differences in one score."""
+    warnings: list[str]
+    notes: list[str]
+    meanings: Meanings
+
+    @property
+    def is_verdict(self) -> bool:
+        return bool(self.board.verdicts)
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.board.description.synthetic
+
+    @property
+    def title(self) -> str:
+        description = self.board.description
+        return description.overview_task or description.title
+
+    @property
+    def measured_on(self) -> str:
+        return measured_on(self.board.rows[0])
+
+    @property
+    def column(self) -> Column:
+        return Column(self.rows[0]["metric"], self.rows[0]["budget"])
+
+    def verdict_of(self, row: Row) -> str:
+        """Say a row's answer, and why if its interval alone would suggest another."""
+        if not self.is_verdict:
+            return f"against {row['rival']}"
+        if row["answer"] == "undecided" and (row["low"] or 0) > MARGIN:
+            return "undecided: not clearly above its untrained self"
+        return str(row["answer"])
+
+    @property
+    def axis(self) -> Axis:
+        return Axis.around(self.rows)
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _counted(rows: Sequence[Row], preposition: str) -> str:
+    counts = Counter(row["answer"] for row in rows)
+    return _listed([f"{_COUNTED[a]} {preposition} {counts[a]}" for a in _COUNTED if counts[a]])
+
+
+def _span(rows: Sequence[Row], rival: str) -> str:
+    """Say how large several differences are."""
+    if not (values := [row["difference"] for row in rows if row["rival"]]):
+        return "They have no rival."
+    heading = Column(rows[0]["metric"], rows[0]["budget"]).heading
+    return f"They differ from {rival} by {min(values):+.3f} to {max(values):+.3f} in {heading}."
+
+
+def _few_seeds(rows: Sequence[Row]) -> list[str]:
+    """Return a sentence on the comparisons that have too few seeds, if there are any."""
+    few = sum(row["seeds"] < ENOUGH_SEEDS for row in rows)
+    subject = "It has" if len(rows) == 1 else "All have"
+    if few < len(rows):
+        subject = f"Of the {len(rows)}, {few} {'has' if few == 1 else 'have'}"
+    return [f"{subject} fewer than the {ENOUGH_SEEDS} seeds advised."] if few else []
+
+
+def _of_verdicts(rows: Sequence[Row]) -> tuple[str, str]:
+    """Return the headline and the sentence for one leaderboard's verdicts."""
+    if len(rows) == 1:
+        return rows[0]["answer"].capitalize(), finding(rows[0])
+    count, span = (
+        f"{len(rows)} dictionaries that read several tokens",
+        _span(rows, "the best rival"),
+    )
+    if len({row["answer"] for row in rows}) == 1:
+        return rows[0]["answer"].capitalize(), f"That holds for each of {count}. {span}"
+    sentence = f"Of {count}, {_counted(rows, 'for')}. {span}"
+    if any(row["answer"] == HELPS for row in rows):
+        sentence += " The intervals are not corrected for trying several."
+    return "Mixed", sentence
+
+
+def _of_differences(rows: Sequence[Row], better: str) -> tuple[str, str]:
+    """Return the headline and the sentence for differences in a score that is `better` one way."""
+
+    def word(row: Row) -> str:
+        if row["low"] is None:
+            return "too early to tell"
+        if row["answer"] == UNCLEAR:
+            return "not clearly different"
+        return "better" if row["answer"] == better else "worse"
+
+    counts = Counter(map(word, rows))
+    headline = word(rows[0]).capitalize() if len(counts) == 1 else "Mixed"
+    if len(rows) == 1:
+        return headline, finding(rows[0], rival="{}")
+    span = _span(rows, _listed(sorted({row["rival"] for row in rows})))
+    if len(counts) == 1:
+        return headline, f"That holds for each of {len(rows)} comparisons. {span}"
+    parts = [f"{n} {'is' if n == 1 else 'are'} {word}" for word, n in counts.most_common()]
+    return headline, f"Of {len(rows)} comparisons, {_listed(parts)}. {span}"
+
+
+def _sides(rows: Sequence[Row], variants: Variants) -> list[Row]:
+    """Return a row for each dictionary in these comparisons, the rivals included."""
+    keys = dict.fromkeys(row[name] for row in rows for name in ("variant", "rival_variant"))
+    return [{"dictionary": variants.by_key[key]} for key in keys if key]
+
+
+def _headline_rows(board: Leaderboard) -> list[Row]:
+    """Return a leaderboard's comparisons in one score, in the order of names and not of merit."""
+    rows = [row for row in board.verdicts if row["task"] is None] or board.differences
+    score = itemgetter("metric", "budget")
+    own = [row | {"smoke": row["dictionary"].smoke} for row in rows if score(row) == score(rows[0])]
+    return without_smoke(sorted(own, key=lambda r: (r["dictionary"].style, r["dictionary"].place)))
+
+
+def answer(board: Leaderboard, variants: Variants) -> Answer:
+    """Sum up a leaderboard, with all that could make its answer doubtful."""
+    if not (rows := _headline_rows(board)):
+        sentence = "That takes a TopK SAE and another dictionary, scored alike."
+        return Answer(board, "No comparison", sentence, [], [], [], {})
+    sides, column = _sides(rows, variants), Column(rows[0]["metric"], rows[0]["budget"])
+    known = meanings.of_columns(board.description, [column])
+    if board.verdicts:
+        headline, sentence = _of_verdicts(rows)
+        known |= rival_controls(board.description, rows)
+        advised = (row for row in rows if row["advice"])
+        notes = [f"{row['dictionary'].name}: {row['advice']}" for row in advised]
+    else:
+        headline, sentence = _of_differences(rows, board.metric(column).better)
+        notes = [interval_note(rows)]
+    doubts = [*warnings([*rows, *sides]), *(_few_seeds(rows) if len(rows) > 1 else [])]
+    return Answer(board, headline, sentence, rows, doubts, notes, known)
+
+
+def short_answers(answers: Sequence[Answer], variants: Variants) -> Iterator[tuple[str, str]]:
+    """Yield the count of verdicts on real activations, and then that on synthetic data."""
+    for synthetic, place in ((False, "On language models"), (True, "On synthetic data")):
+        rows = [row for own in answers if own.is_synthetic == synthetic for row in own.rows]
+        real = [r for r in rows if not any(s["dictionary"].smoke for s in _sides([r], variants))]
+        if not rows:
+            continue
+        if not real:
+            yield f"{place} there is no answer yet.", "Only smoke runs have been compared."
+            continue
+        rest = [row for row in real if row["answer"] != HELPS]
+        if len(real) == 1:
+            lead, details = f"{place} {_COUNTED[real[0]['answer']]}.", ["That is one comparison."]
+        else:
+            wins = len(real) - len(rest) or "none"
+            lead = f"{place} the window clearly helps in {wins} of {len(real)} comparisons."
+            details = [f"{_counted(rest, 'in').capitalize()}."] if rest else []
+        details += _few_seeds(real)
+        if len(rows) > len(real):
+            details.append(f"That leaves out {len(rows) - len(real)} with smoke runs.")
+        yield lead, " ".join(details)
+
+
+def verdicts_sql(answers: Sequence[Answer]) -> str:
+    wanted = "\n    OR ".join(
+        f"{own.board.condition}\n        AND name IN "
+        f"({', '.join(literal(row['dictionary'].name) for row in own.rows)})"
+        for own in answers
+    )
+    return f"""\
+SELECT suite, model, layer, data, settings, name AS dictionary, answer AS verdict, difference,
+    low, high, metric, budget, rival, seeds, smoke, advice
+FROM verdicts JOIN dictionaries USING (variant)
+WHERE task IS NULL AND (
+    {wanted}
+)
+ORDER BY ALL
+"""
+
+
+def verdicts_figure(answers: Sequence[Answer], variants: Variants) -> Figure:
+    """Draw the pages' plots of verdicts as one figure for a paper, with a panel for each."""
+    shown: list[Answer] = []
+    count = 0
+    for own in answers:
+        if not shown or count + len(own.rows) <= MOST_DRAWN:
+            shown.append(own)
+            count += len(own.rows)
+    figure = Figure(figsize=(7, 0.6 + 0.85 * len(shown) + 0.3 * count))
+    heights = [len(own.rows) for own in shown]
+    panels = figure.subplots(len(shown), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, own in zip(panels, shown, strict=True):
+        axes.axvspan(-MARGIN, MARGIN, color="#E4E4E4", linewidth=0)
+        axes.axvline(0, color=CONTROL_COLOUR, linewidth=0.8)
+        for y, row in enumerate(own.rows):
+            look = row["dictionary"].look
+            axes.plot([row["low"], row["high"]], [y, y], color=look.colour)
+            axes.plot([row["difference"]], [y], look.marker, color=look.colour)
+            beside = axes.get_yaxis_transform()
+            axes.text(
+                1.02, y, wrapped(own.verdict_of(row), 26), size=8, va="center", transform=beside
+            )
+        names = [wrapped(drawable(row["dictionary"].name)) for row in own.rows]
+        axes.set_yticks(range(len(names)), names)
+        axes.set(xlim=(own.axis.ticks[0], own.axis.ticks[-1]), ylim=(len(names) - 0.5, -0.5))
+        title = drawable(f"{own.title}, {own.column.heading}: {own.measured_on}", 150)
+        axes.set_title(wrapped(title, 76), loc="left", size=8)
+    note = "Difference from the best rival, with its 95% interval. In the grey band it is none."
+    if len(shown) < len(answers):
+        note += f" The CSV has {len(answers) - len(shown)} more panels."
+    footnote(figure, note)
+    rows = [row for own in shown for row in own.rows]
+    warn(figure, [*rows, *_sides(rows, variants)])
+    return figure
