@@ -117,7 +117,7 @@ class Distribution:
 
 
 def _linear(rows: Tensor, mean: Tensor, windows: Tensor, starts: Tensor, latents: Tensor) -> Tensor:
-    chosen = windows.to(rows)[starts]
+    chosen = windows[starts].to(rows)
     return (rows[latents].view_as(chosen) * (chosen - mean.to(rows))).sum(-1)
 
 

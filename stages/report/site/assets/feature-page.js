@@ -100,7 +100,7 @@ function topWindows(data, f, details) {
         ". ",
         make("label", {}, make("input", { type: "checkbox", id: "numbers" }), " Show the percentages"),
       ]
-    : ["Each row gives the activation, with the window shaded."];
+    : [`Each row gives the activation, with its ${data.about.window_size > 1 ? "window" : "token"} shaded.`];
   return section("Top windows", note(key), windowList(data, windows));
 }
 

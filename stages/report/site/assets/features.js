@@ -55,13 +55,17 @@ function columnsFor(names, sort) {
 function listRow(data, state, f, columns) {
   const top = { sequence: f.sequences[0], start: f.starts[0], shares: f.shares };
   const reach = Math.max(1, 4 - data.about.window_size);
-  const words = f.explanation ?? f.label ?? (f.starts.length ? excerpt(data, top, reach, LISTED_TOKENS) : "never fired");
+  const words = f.explanation ?? f.label;
+  const lines = [
+    words && make("div", {}, safetyTag(f), words),
+    make("div", {}, f.starts.length ? excerpt(data, top, reach, LISTED_TOKENS) : "never fired"),
+  ];
   const link = featureLink({ ...state, page: null, feature: f.feature }, f.feature);
   return make(
     "tr",
     { "data-feature": f.feature },
     make("th", { scope: "row" }, link),
-    make("td", { class: "words" }, safetyTag(f), words),
+    make("td", { class: "words" }, lines),
     columns.map(({ name, kind }) => make("td", { class: kind }, MEASURES[name].write(f[name]))),
   );
 }
@@ -71,7 +75,7 @@ function drawList(data, state, found, columns, open) {
   const page = state.page ?? Math.floor(Math.max(0, found.indexOf(open)) / PAGE_SIZE) + 1;
   $("headings").replaceChildren(
     make("th", { scope: "col" }, "#"),
-    make("th", { scope: "col" }, "explanation, or top window"),
+    make("th", { scope: "col" }, "explanation and top window"),
     ...columns.map(({ name, kind }) => make("th", { scope: "col", class: kind }, MEASURES[name].heading)),
   );
   $("rows").replaceChildren(...turnTo(page, found, PAGE_SIZE).map((f) => listRow(data, state, f, columns)));
