@@ -170,7 +170,7 @@ def to_latex(table: Table) -> str:
         caption, end = (title, "") if number == 1 else (f"{title}, continued", f"-{number}")
         start = [
             r"\begin{table}",
-            rf"\sloppy\caption{{{_latex(caption, _NARROWEST)}}}",
+            rf"\sloppy\caption{{{_latex(caption, _WIDEST)}}}",
             rf"\label{{tab:{label}{end}}}",
             rf"\centering\fontsize{{8}}{{{_LINE}}}\selectfont",
             rf"\setlength{{\tabcolsep}}{{{_GAP // 2}pt}}",

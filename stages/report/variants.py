@@ -76,7 +76,7 @@ class Variant(NamedTuple):
 
 def shade(colour: str, index: int, count: int) -> str:
     """Return one of `count` shades of a colour, from light to dark."""
-    amount = 0.0 if count == 1 else 0.42 - 0.92 * index / (count - 1)
+    amount = 0.55 * (1 - (2 * index + 1) / count)
     if colour == "#000000":  # it cannot get darker
         amount = 0.7 * (1 - (index + 1) / count)
     towards = 255 if amount > 0 else 0

@@ -73,7 +73,7 @@ class _Draft:
         self.unfinished = runs.unfinished_table(store)
 
     def overview_page(self) -> Page:
-        shown, exhibits = overview.standings(self.boards, self.described), self.exhibits
+        shown, exhibits = overview.standings(self.answers, self.described), self.exhibits
         verdicts = [own for own in self.answers if own.is_verdict]
         scores = []
         if shown:

@@ -264,7 +264,8 @@ def verdicts_figure(answers: Sequence[Answer], variants: Variants) -> Figure:
             )
         names = [wrapped(drawable(row["dictionary"].name)) for row in own.rows]
         axes.set_yticks(range(len(names)), names)
-        axes.set(xlim=(own.axis.ticks[0], own.axis.ticks[-1]), ylim=(len(names) - 0.5, -0.5))
+        ticks = own.axis.ticks
+        axes.set(xticks=ticks, xlim=(ticks[0], ticks[-1]), ylim=(len(names) - 0.5, -0.5))
         title = drawable(f"{own.title}, {own.column.heading}: {own.measured_on}", 150)
         axes.set_title(wrapped(title, 76), loc="left", size=8)
     note = "Difference from the best rival, with its 95% interval. In the grey band it is none."

@@ -23,6 +23,7 @@ from stages.report.leaderboards import (
     short_name,
     spread,
 )
+from stages.report.site.answers import Answer
 from stages.report.site.commands import filling_command, first_commands
 from stages.report.variants import Row, Variants, variants_of
 from stages.table import Table
@@ -42,6 +43,8 @@ class Standing(NamedTuple):
     untrained: dict[str, Row]
     """The control `untrained` of each variant in the ranking that has one."""
     notes: list[str]
+    answer: str
+    """The headline of its answer, which stands beside the scores so that they cannot mislead."""
 
     @property
     def task(self) -> str:
@@ -56,7 +59,8 @@ def _task(suite: Description) -> str:
     return suite.overview_task or suite.title
 
 
-def _standing(board: Leaderboard) -> Standing | None:
+def _standing(answer: Answer) -> Standing | None:
+    board = answer.board
     present = set(map(column_of, board.rows))
     # Where there is a verdict, the overview shows the score that it was given by.
     main = None if board.verdicts else board.description.overview_score
@@ -85,15 +89,15 @@ def _standing(board: Leaderboard) -> Standing | None:
     if left_out := rows[0].get("left_out"):
         notes.append(f"Smoke runs that are left out: {', '.join(left_out)}.")
     ranking = [scores[column] for scores in ranked([*chosen, *floors], column, lower)]
-    return Standing(board, column, ranking, untrained, notes)
+    return Standing(board, column, ranking, untrained, notes, answer.headline)
 
 
-def standings(boards: Sequence[Leaderboard], described: Sequence[Description]) -> list[Standing]:
+def standings(answers: Sequence[Answer], described: Sequence[Description]) -> list[Standing]:
     """Choose each task's leaderboards, those with the most architectures first."""
     shown = []
     for suite in described:
-        own = (board for board in boards if board.description == suite and suite.in_overview)
-        found = [standing for board in own if (standing := _standing(board))]
+        own = (one for one in answers if one.board.description == suite and suite.in_overview)
+        found = [standing for one in own if (standing := _standing(one))]
         found.sort(key=lambda s: (all(v.smoke for v in variants_of(s.rows)), -len(s.ranking)))
         if len(found) > MOST_SETS:
             more = f"The suite's page has {len(found) - MOST_SETS} more such tables."
@@ -117,7 +121,11 @@ def table(standing: Standing) -> Table:
         headings,
         lines,
         title=f"{standing.task}: {measured_on(standing.ranking[0])}",
-        notes=[*standing.notes, *score_notes(standing.rows)],
+        notes=[
+            f"The answer: {standing.answer.lower()}.",
+            *standing.notes,
+            *score_notes(standing.rows),
+        ],
         name=f"overview-{board.name}",
         meanings=known,
         bold_means=BOLD_MEANS,
@@ -140,15 +148,16 @@ def _panel(axes: Axes, standing: Standing) -> None:
     better = standing.board.metric(standing.column).better
     good = "" if better == "neither" else f"; {better} is better"
     axes.set_xlabel(drawable(standing.column.heading) + good)
-    about = fill(drawable(measured_on(standing.ranking[0])), 38, max_lines=3, placeholder="…")
-    axes.set_title(drawable(standing.task), loc="left", pad=6 + 8.5 * len(about.splitlines()))
+    about = fill(drawable(measured_on(standing.ranking[0])), 34, max_lines=3, placeholder="…")
+    about += f"\nThe answer: {standing.answer.lower()}"
+    axes.set_title(drawable(standing.task), loc="left", pad=6 + 9 * len(about.splitlines()))
     where = (0, 1), (0, 2), "axes fraction", "offset points"
-    axes.annotate(about, *where, size=6.5, color=CONTROL_COLOUR, va="bottom")
+    axes.annotate(about, *where, size=7, color=CONTROL_COLOUR, va="bottom")
 
 
 def figure_1c(shown: Sequence[Standing]) -> Figure:
     columns, lines = min(3, len(shown)), -(-len(shown) // 3)
-    height = 1.2 + 0.25 * max(len(own.ranking) for own in shown)
+    height = 1.3 + 0.25 * max(len(own.ranking) for own in shown)
     figure = Figure(figsize=(max(5.5, 4 * columns), height * lines + 0.5))
     for i, standing in enumerate(shown, 1):
         _panel(figure.add_subplot(lines, columns, i), standing)
