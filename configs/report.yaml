@@ -122,6 +122,7 @@ terms:
   status: The last one recorded. Work that was killed stays "running".
   steps_done: The training steps that it has completed.
   nmse: {meaning: The held-out squared error as a share of the variance. Predicting the mean scores 1., better: lower}
+  dead_fraction: {meaning: The share of its latents that fire on no held-out window., better: lower}
   parameters: The number of its weights.
   seconds: The time that it trained for.
   cache: The activations that it was trained on.

@@ -41,6 +41,7 @@ class Planted:
     def runs(self, arch, cache, seeds=(1, 2, 3), steps=5000, status="done", **options):
         options = {"k_pos": 2, **options, "d_sae": 16, "steps": steps}
         metadata = {"arch": arch, "cache": cache, "smoke": steps < 1000, "l0": 2.0}
+        metadata["dead_fraction"] = 0.125 if status == "done" else None
         metadata["variant"] = f"{arch} {as_text(options)} method=1 cache={cache}"
         metadata["options"] = {name: str(value) for name, value in options.items()}
         keys = []

@@ -90,6 +90,9 @@ def test_every_page_fits_and_explains_itself_and_a_tie_is_no_lead(report, chromi
         ["control: pooled topk k_pos=2", "0.700 ± 0.001", ""],
         ["topk k_pos=4", "0.550 ± 0.001", "0.220 ± 0.001"],
     ]
+    [runs] = [t for t in tables["runs.html"] if t["section"] == "runs"]
+    dead = {row[runs["headings"].index("dead_fraction")] for row in runs["rows"]}
+    assert dead == {"0.125", ""}
     [differences, _] = [t for t in tables["suite-coupling.html"] if "outcome" in t["headings"]]
     # Welch's margin for three seeds a side with a deviation of 0.001 is 2.776 · 0.001 · √(2/3).
     assert differences["rows"] == [["tsae", "gauc", "higher", "+0.040", "+0.038 to +0.042", "topk"]]

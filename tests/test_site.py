@@ -243,7 +243,7 @@ def test_a_gap_names_a_command_that_fills_it(site, page, full):
 
 def test_runs_show_their_config(site, page):
     page.goto((site / "index.html").as_uri())
-    page.get_by_role("link", name="Runs").click()
+    page.get_by_role("link", name="Runs", exact=True).click()
     expect(page.locator(".run", has_text=TXC)).to_contain_text("window3")
 
 

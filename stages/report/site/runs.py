@@ -15,7 +15,8 @@ from store import Store
 _RUNS = """\
 SELECT run, d.name AS dictionary, seed, r.status,
     if(r.status IN ('done', 'removed'), steps, progress) AS steps_done,
-    (facts ->> 'nmse')::DOUBLE AS nmse, l0, parameters, round(r.seconds)::BIGINT AS seconds, cache
+    (facts ->> 'nmse')::DOUBLE AS nmse, l0, dead_fraction, parameters,
+    round(r.seconds)::BIGINT AS seconds, cache
 FROM runs r JOIN dictionaries d USING (variant) JOIN work ON key = run_id
 ORDER BY cache, d.name, seed
 """
