@@ -2,6 +2,8 @@
 
 A `train` step uses the caches of the `cache` step before it. An `eval` or `steer` step takes the
 runs trained since that step. Each can name its own instead, with `cache` or `runs`.
+A `run` step includes another recipe, by name or by a path from this file. Paths to data start from
+the working directory. A `steer` step takes a `study`, and a `judge` step a `rubric`.
 """
 
 from collections.abc import Callable

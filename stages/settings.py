@@ -101,7 +101,10 @@ def _options(name: str, value: Any, kind: Any) -> list[Any]:
 
 
 def grid(settings: Settings, types: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Every combination of the settings that are lists, or comma lists of anything but text."""
+    """Every combination of the settings that are lists, or comma lists of anything but text.
+
+    A setting that is a list itself, such as `groups`, is swept by a list of lists in a recipe.
+    """
     options = {}
     for name, value in settings.items():
         kind = choose(types, name, "setting")

@@ -8,7 +8,10 @@ from pathlib import Path
 
 WEIGHTS = "weights.safetensors"
 LARGE_BYTES = 1 << 25
-"""A larger folder is read again only if the file system says that it has changed."""
+"""A larger folder is read again only if the file system says that it has changed.
+
+So decay that the file system does not see can go unnoticed there. Weights are checked at each load.
+"""
 _CHECKPOINT = "checkpoint.safetensors"
 
 

@@ -12,7 +12,10 @@ def train(
     ctx: Context,
     arch: Annotated[
         str,
-        Argument(help="topk, stacked, tsae, tfa, tfa-pos, mlc, txc-base, txc-pro or sae-arditi."),
+        Argument(
+            help="topk, stacked, tsae, tfa, tfa-pos, mlc, txc-base, txc-pro, sae-arditi, "
+            "matryoshka or txc-conv."
+        ),
     ],
     k_pos: Annotated[
         str | None, Option(metavar="N", help="Active latents per position; 20 by default.")

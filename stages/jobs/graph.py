@@ -106,7 +106,10 @@ def _attempt(store: Store, job: Job[M], wait: bool) -> Work[M] | None:
 
 
 def _attempt_together(store: Store, members: Sequence[Member]) -> dict[str, Work[Any] | Exception]:
-    """By key, the work or the error of each job. One that another process is doing is left out."""
+    """By key, the work or the error of each job. One that another process is doing is left out.
+
+    Each job records the time of the whole group.
+    """
     if not members:
         return {}
     (job, begin), *rest = members

@@ -140,7 +140,10 @@ def in_shards(sequences: Iterable[T], length: Callable[[T], int], size: int) -> 
 
 
 def shard_file(index: Index, activations: Tensor) -> dict[str, Tensor]:
-    """The tensors of one layer of one shard, from its activations (tokens, d)."""
+    """The tensors of one layer of one shard, from its activations (tokens, d).
+
+    The file also gets a `checksum`, the CRC-32 of the rest. Those from release 0.1.0 lack it.
+    """
     norms = torch.linalg.vector_norm(activations, dim=1, dtype=torch.float32)
     return {"activations": activations, "norms": norms, **index._asdict()}
 

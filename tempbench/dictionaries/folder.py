@@ -1,4 +1,8 @@
-"""A dictionary on disk: `config.json` beside `weights.safetensors`."""
+"""A dictionary on disk: `config.json` beside `weights.safetensors`.
+
+Each class names its own tensors; `LinearDictionary` gives the shapes of the usual ones.
+While a run trains, `checkpoint.safetensors` also holds the optimiser's state.
+"""
 
 import json
 import warnings

@@ -43,7 +43,7 @@ class TrainConfig:
     clip_norm: float = 0.0
     """Shrink any token whose norm is over this many times its batch's median; 0 turns it off."""
     precision: Precision = "auto"
-    """The precision of matrix products. Weights stay in fp32."""
+    """The precision of matrix products. Weights stay in fp32. The paper used fp16, on A40s."""
     moments: Literal["fp32", "bf16"] = "fp32"
     """The precision of Adam's moments. bf16, rounded stochastically, halves their memory."""
     kernels: Literal["auto", "no-int8", "torch"] = field(default="auto", compare=False)
