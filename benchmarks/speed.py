@@ -12,12 +12,20 @@ import tempbench  # before torch, which reads the thread settings that this make
 # isort: split
 import busy
 import caching
+import planning
 import steps
+import streaming
 import sweeping
 
 from tempbench.devices import cores, default_device, describe
 
-OTHERS = {"sweep": sweeping.compare, "cache": caching.compare, "cache-memory": caching.memory}
+OTHERS = {
+    "sweep": sweeping.compare,
+    "cache": caching.compare,
+    "cache-memory": caching.memory,
+    "stream": streaming.compare,
+    "plan": planning.compare,
+}
 
 
 def main() -> None:

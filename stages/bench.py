@@ -82,10 +82,16 @@ class Bench:
     def _context(self, dry_run: bool = False) -> Context:
         return Context(self._store, dry_run, self._objects)
 
-    def _perform(self, step: Step, dry_run: bool = False) -> Made:
+    def _perform(self, step: Step, dry_run: bool = False, judges: Judges | None = None) -> Made:
         """Run one step, and add the leaderboards and verdicts of any scores that it made."""
         context = self._context(dry_run)
-        made = Made(**vars(run_steps(context, [step])), context=context)
+        if dry_run:
+            from stages import planning
+
+            planning.dry_run(context, [step], judges)
+        else:
+            run_steps(context, [step])
+        made = Made(**vars(context.results), context=context)
         self._add_scores(made)
         return made
 
@@ -181,6 +187,7 @@ class Bench:
         *,
         data: File = None,
         model: File = None,
+        dry_run: bool = False,
         **settings: Any,
     ) -> Made:
         """Score runs on a suite; by default every finished run that suits it."""
@@ -188,7 +195,7 @@ class Bench:
         from stages.report.features import best_feature, found_features, steer_command
 
         values = _given(settings, suite=suite, runs=self._keys(runs), data=data, model=model)
-        made = self._perform(EvalStep(values))
+        made = self._perform(EvalStep(values), dry_run)
         keys = [work.key for work in made.done]
         made.tables += found_features(self._store, suite, keys)
         best = best_feature(self._store, keys)
@@ -202,6 +209,7 @@ class Bench:
         *,
         model: File = None,
         judge: str | None = None,
+        dry_run: bool = False,
         **settings: Any,
     ) -> Made:
         """Run a steering study or, with `prompt`, see what one feature does to a prompt."""
@@ -209,13 +217,20 @@ class Bench:
 
         values = _given(settings, study=study, runs=self._keys(runs), model=model, judge=judge)
         judges = self._judges(values)
-        made = self._perform(SteerStep(values, judges))
+        made = self._perform(SteerStep(values, judges), dry_run, judges)
         traces = "tempbench cache MODEL --data FILE --text-column trace"
         after = {"traces": traces, "prompt": REPORT}.get(study, f"tempbench eval {study}")
         return self._finish(made, after)
 
     def judge(
-        self, /, rubric: str | Path, *, data: File = None, judge: str | None = None, **settings: Any
+        self,
+        /,
+        rubric: str | Path,
+        *,
+        data: File = None,
+        judge: str | None = None,
+        dry_run: bool = False,
+        **settings: Any,
     ) -> Made:
         """Grade the store's generations or a file's rows or, with `explain`, explain features."""
         from stages.judge import JudgeStep
@@ -224,8 +239,8 @@ class Bench:
             settings["runs"] = self._keys(settings["runs"])
         values = _given(settings, rubric=rubric, data=data, judge=judge)
         judges = self._judges(values)
-        made = self._perform(JudgeStep(values, judges))
-        if rubric != "explain" or data:
+        made = self._perform(JudgeStep(values, judges), dry_run, judges)
+        if rubric != "explain" or data or dry_run:
             return self._finish(made, 'tempbench report --sql "FROM judge_calls"')
         from stages.report.features import preference_labels
 

@@ -12,16 +12,14 @@ from functools import partial
 from stages.cache import CacheStep
 from stages.eval import EvalStep
 from stages.grading.judges import Judges
-from stages.grading.prices import dollars
-from stages.jobs.dry_run import OK
 from stages.jobs.recipe_file import read_recipe
 from stages.jobs.steps import Context, Step, naming, run_steps
 from stages.judge import JudgeStep
+from stages.planning import dry_run, preview_steps
 from stages.report.step import ReportStep
 from stages.settings import Settings
 from stages.steer import SteerStep
 from stages.train import TrainStep
-from store.metadata import RunMetadata
 from tempbench.errors import choose
 
 
@@ -38,23 +36,15 @@ def run_recipe(context: Context, recipe: str, parameters: Settings, judges: Judg
         "judge": partial(JudgeStep, judges=judges),
         "report": ReportStep,
     }
-    steps, preview, results = [], context.preview, context.results
-    preview.stored_runs = len(context.store.work(RunMetadata))
+    steps = []
     for stage, settings, where in read_recipe(recipe, parameters):
         with naming(where):
             steps.append(step := choose(stages, stage, "stage")(settings))
             step.where = where
-            step.preview(preview)
-    if not context.dry_run:
-        judges.announce(judges.expected)
-        run_steps(context, steps)
-        return not results.waiting and any(isinstance(step, ReportStep) for step in steps)
-    for need in () if judges.later else judges.expected:
-        preview.inputs["judge", judges.name(need.rubric)] = partial(judges.check, need.rubric)
-    preview.check_inputs()
+    if context.dry_run:
+        dry_run(context, steps, judges)
+        return False
+    preview_steps(context, steps)
+    judges.announce(judges.expected)
     run_steps(context, steps)
-    calls, cost = judges.estimate(judges.expected)
-    results.tables += preview.tables(context.store, calls, dollars(cost))
-    if faults := sum(state != OK for state in preview.access.values()):
-        results.failed.append((recipe, f"{faults} of its inputs are not ready; see above."))
-    return False
+    return not context.results.waiting and any(isinstance(step, ReportStep) for step in steps)

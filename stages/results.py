@@ -51,7 +51,7 @@ class Made(Results):
 
     def all_tables(self) -> list[Table]:
         """What the command line prints: the jobs of a dry run, the folders made, and the scores."""
-        listed = [Table(["work", "state"], self.listed)] if self.listed else []
+        listed = [self.context.preview.listing(self.listed)] if self.listed else []
         folders = [] if self.waiting else [work for work in self.done if work.path]
         return [*listed, *describe(self.context.store, folders), *self.tables]
 

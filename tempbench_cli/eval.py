@@ -37,6 +37,7 @@ def eval(
     ] = None,
     adapter: options.Adapter = None,
     assignments: options.Set = None,
+    dry_run: options.DryRun = False,
     store: options.StoreOption = None,
 ) -> None:
     """Score runs on a suite."""

@@ -29,6 +29,7 @@ def judge(
     max_cost: options.MaxCost = None,
     yes: options.Yes = None,
     assignments: options.Set = None,
+    dry_run: options.DryRun = False,
     store: options.StoreOption = None,
 ) -> None:
     """Grade the store's generations, or a file's `prompt` and `generation` columns."""

@@ -25,7 +25,9 @@ StoreOption = Annotated[
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")
 ]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="List the work without doing it.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Only plan: check inputs, and give memory, disk and time.")
+]
 Name = Annotated[str | None, typer.Option(help="A name to refer to it by.")]
 Data = Annotated[
     str | None,

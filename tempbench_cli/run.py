@@ -14,9 +14,7 @@ def run(
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="A parameter of the recipe.")
     ] = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="List the work, check its inputs and total its cost.")
-    ] = False,
+    dry_run: options.DryRun = False,
     judge: options.Judge = None,
     batch: options.Batch = None,
     max_cost: options.MaxCost = None,

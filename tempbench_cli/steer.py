@@ -32,6 +32,7 @@ def steer(
     max_cost: options.MaxCost = None,
     yes: options.Yes = None,
     assignments: options.Set = None,
+    dry_run: options.DryRun = False,
     store: options.StoreOption = None,
 ) -> None:
     """Run a steering study, or see what one feature does to a prompt."""

@@ -10,7 +10,8 @@ import torch
 from test_readouts import labelled, traces
 
 from stages.cache import held_out
-from stages.cache.text import CacheConfig, Corpus, plan
+from stages.cache.corpus import CacheConfig, Corpus
+from stages.cache.text import plan
 from stages.data import open_data
 from stages.data.labelled import Labelled
 from stages.eval.judged import Rollouts, RolloutsConfig, Sentences, SentencesConfig

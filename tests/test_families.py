@@ -136,7 +136,7 @@ def test_a_template_without_bos_gets_none(cli, corpus, tmp_path, monkeypatch):
     found = [i for r in rows if r.row_id == 0 for i in (r.first_id, *r.token_ids.tolist())]
     assert found == own(tiny.texts(1)[0])[: len(found)] and len(found) > 8
     cli(*command)
-    monkeypatch.setattr("stages.cache.text.template_identity", lambda lm: [])
+    monkeypatch.setattr("stages.cache.corpus.template_identity", lambda lm: [])
     for options, count in (((), 2), (chat, 3)):  # only the chat's key had a part for the template
         cli(*command, *options)
         assert len(cli.sql("FROM caches")) == count

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from stages.cache import generated, text
+from stages.cache.corpus import CacheConfig
 from stages.cache.generated import BENCHES, AnyBench, ProcessConfig, TensorConfig
 from stages.data.source import PYTHON_DOCS
 from stages.inputs.models import preview_model
@@ -15,7 +16,7 @@ from stages.settings import Settings, grid, make, parse
 from tempbench.errors import InputError, require
 from tempbench.fields import field_types
 
-Config = text.CacheConfig | AnyBench | TensorConfig | ProcessConfig
+Config = CacheConfig | AnyBench | TensorConfig | ProcessConfig
 
 
 class CacheStep(Step):
@@ -27,7 +28,7 @@ class CacheStep(Step):
         rest = dict(settings)
         self.name: str | None = parse("name", rest.pop("name", None), str | None)
         self._source = source = rest.get("model", "")
-        kind: type[Config] = text.CacheConfig
+        kind: type[Config] = CacheConfig
         if isinstance(source, str) and source in BENCHES:
             kind = BENCHES[rest.pop("model")]
         elif not isinstance(source, str | PurePath) and not _are_names(source):
@@ -38,7 +39,7 @@ class CacheStep(Step):
     def preview(self, preview: Preview) -> None:
         preview.caches, preview.runs = len(self.configs), 0
         for config in self.configs:
-            if isinstance(config, text.CacheConfig):
+            if isinstance(config, CacheConfig):
                 preview_model(preview, config.model, config.adapter)
                 preview.reads(config.data)
 
@@ -46,12 +47,12 @@ class CacheStep(Step):
         store = context.store
         if isinstance(config, AnyBench):
             return generated.plan_bench(store, config, self.name)
-        if not isinstance(config, text.CacheConfig):
+        if not isinstance(config, CacheConfig):
             return generated.plan_given(store, self._source, config, self.name)
         if context.dry_run and config.data in context.preview.promised:
             # The file does not exist yet, and only the cache's size matters here.
             stand_in = replace(config, data=PYTHON_DOCS, text_column="text")
-            return text.plan(store, stand_in, self.name or f"cache of {config.data}")
+            return text.plan(store, stand_in, self.name or f"cache of {config.data}", unseen=True)
         return text.plan(store, config, self.name)
 
     def plan(self, context: Context) -> list[Job[Any]]:

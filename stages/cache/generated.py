@@ -6,13 +6,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stages.cache.text import parse_layers
+from stages.cache.corpus import parse_layers
+from stages.inputs.memory import Memory
 from stages.jobs.graph import Job
 from stages.jobs.resources import check_disk
 from stages.settings import as_text, changed, make_key, make_name
 from store import Outcome, Request, Running, Store
 from store.metadata import CacheMetadata
-from tempbench.activations.cache import Manifest, is_complete
+from tempbench.activations.cache import SHARD_VALUES, Manifest, is_complete
 from tempbench.activations.memory import as_cache, digest, save
 from tempbench.devices import cores
 from tempbench.errors import require
@@ -23,6 +24,8 @@ from tempbench.synthetic.processes import TRUTH, sample_process, write_truth
 from tempbench.training.architectures import PROCESS, Shape
 
 VERSION = 1
+GENERATING_COPIES = 3
+"""About how many arrays of a shard's size it takes to draw one."""
 AnyBench = SyntheticBench | OrderBench
 BENCHES: dict[str, type[AnyBench]] = {"denoising": Denoising, "coupling": Coupling, **ORDER_BENCHES}
 
@@ -54,6 +57,7 @@ def _job(
 ) -> Job[CacheMetadata]:
     metadata = request.metadata
     size = tokens * len(metadata.layers) * (4 * metadata.d + 16)
+    working = GENERATING_COPIES * min(size, 4 * SHARD_VALUES)
     truth = LABELS if metadata.bench in ORDER_BENCHES else TRUTH
 
     def action(running: Running) -> Outcome:
@@ -67,7 +71,7 @@ def _job(
         prepare=lambda: check_disk(store.root, size, "This cache", "Lower --sequences"),
         whole=lambda folder: is_complete(folder) and (not metadata.bench or intact(folder / truth)),
         cost=math.inf,  # all else waits for it
-        disk=lambda: size,
+        estimate=lambda: replace(Memory(host=working).estimate(), disk=size, untimed=True),
         at_once=cores(),
     )
 

@@ -1,241 +1,44 @@
 """A cache of a language model's activations on a corpus."""
 
-import hashlib
-import json
 import math
-import re
-import tempfile
-import weakref
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, Literal
 
-from stages.cache import held_out
-from stages.data import Data, Record, open_data
+from stages.cache.corpus import CacheConfig, Corpus, parse_layers
+from stages.data import open_data
 from stages.data.source import Hub
+from stages.inputs.memory import model_fault, reading_estimate, reading_memory
 from stages.inputs.models import (
-    Dtype,
     model_identity,
     model_metadata,
     named_model,
-    template_identity,
     warn_of_unchecked_work,
 )
+from stages.jobs.estimate import Estimate
 from stages.jobs.graph import Job
 from stages.jobs.progress import Progress
-from stages.jobs.resources import check_disk, disk_use
+from stages.jobs.resources import disk_fault, disk_use, free_disk, refuse
 from stages.settings import changed, make_key, make_name
 from store import Outcome, Request, Running, Store
 from store.metadata import CacheMetadata
 from tempbench.activations.cache import Cache, is_complete
 from tempbench.activations.sinks import report_leading_outliers
 from tempbench.activations.stream import write_tokens
-from tempbench.activations.writer import CacheWriter, Entry
+from tempbench.activations.writer import CacheWriter
 from tempbench.devices import describe
-from tempbench.errors import InputError, require, require_positive
-from tempbench.lm.model import LanguageModel
-from tempbench.lm.tokens import Messages, Tokens, chunks, render_chat, tokenize
-from tempbench.metrics.copies import announce
-from tempbench.progress import bar, log
+from tempbench.progress import log
 
 VERSION = 1
-BUFFER, MAX_HELD_OUT = 1 << 17, 4000
+FEWEST_SHARE = 0.1
+"""A dry run refuses a file that gives less than this share of the sequences asked for."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class CacheConfig:
-    """The key takes the model, layers and data by content, not by how they were named."""
-
-    model: str = field(compare=False)
-    layer: str = field(compare=False)
-    """One layer, or a range such as 11-15."""
-    adapter: str | None = field(default=None, compare=False)
-    data: str = field(default="fineweb", compare=False)
-    text_column: str = field(default="text", compare=False)
-    sequences: int = 24_000
-    """Both splits together."""
-    context: int = 128
-    """Tokens in a sequence, BOS included."""
-    chunks: bool = False
-    """Take all of each document, not just its first tokens."""
-    chat: bool = False
-    """Put each text in the chat template as a user's turn. Lists of messages always go in it."""
-    min_characters: int = 20
-    """Shorter texts are skipped."""
-    held_out: float = 0.05
-    """Share of the documents that training never sees."""
-    dtype: Dtype = "float16"
-    """How activations are stored."""
-    model_dtype: Literal["auto", Dtype] = "auto"
-    """How the model runs: by default in float32, but a large one on a GPU in its own dtype."""
-    stream: bool = False
-    """Store activations for the held-out split alone. `train` computes the rest from tokens."""
-    buffer: int = BUFFER
-    """With `stream`, the most tokens whose activations `train` holds and shuffles."""
-    max_held_out: int = MAX_HELD_OUT
-    """With `stream`, the share held out is lowered so as to give about this many sequences."""
-
-    def __post_init__(self) -> None:
-        require_positive(self, "min_characters", "max_held_out")
-        require(self.sequences > 1, "--sequences must be 2 or more: one is held out.")
-        require(self.context > 1, "--context must be 2 or more: position 0 is not stored.")
-        require(0 < self.held_out < 1, f"held_out must be between 0 and 1, not {self.held_out}.")
-        require(
-            self.stream or (self.buffer, self.max_held_out) == (BUFFER, MAX_HELD_OUT),
-            "buffer and max_held_out are settings of a streamed cache. Add --stream.",
-        )
-        require(
-            not self.stream or self.buffer >= self.context,
-            f"A buffer of {self.buffer} tokens holds no sequence of {self.context}. Raise it.",
-        )
-        parse_layers(self.layer)
-
-    def held_out_share(self, sequences: int) -> float:
-        """The share to hold out of a corpus that gives this many sequences."""
-        return min(self.held_out, self.max_held_out / sequences) if self.stream else self.held_out
-
-
-def parse_layers(text: str) -> range:
-    found = re.fullmatch(r"(\d{1,9})(?:[-–](\d{1,9}))?", text.replace(" ", ""))
-    layers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
-    require(layers, f"--layer takes a layer or a range, as 13 or 11-15; not {text}.")
-    return layers
-
-
-def _content(record: Record, column: str) -> str | Messages:
-    value = record.values[column]
-    if not isinstance(value, list):
-        return record.text(column)
-    require(
-        all(
-            isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in value
-        ),
-        f"{record.where}: a list in the column {column} must hold messages, each with a role and "
-        "a text as content.",
-    )
-    return value
-
-
-def _words(content: str | Messages) -> str:
-    return content if isinstance(content, str) else "\n".join(m["content"] for m in content)
-
-
-def _read_back(file: IO[str]) -> Iterator[Any]:
-    file.seek(0)
-    return map(json.loads, file)
-
-
-class Corpus:
-    """The texts, tokenised into a temporary file before the model reads any.
-
-    So a bad row or a full disk shows at once, and memory stays flat.
-    """
-
-    def __init__(self, config: CacheConfig, data: Data, lm: LanguageModel) -> None:
-        self._config, self._data, self._lm = config, data, lm
-        self._file: IO[str]
-        self._has_chats = config.chat
-        self._held_out: dict[int, bool] = {}
-        self._moved: list[int] = []
-        self._skipped = self.sequences = self.tokens = 0
-
-    def documents(self) -> Iterator[tuple[int, str | Messages]]:
-        c, self._skipped = self._config, 0
-        for number, record in enumerate(self._data.records([c.text_column])):
-            content = _content(record, c.text_column)
-            self._has_chats |= isinstance(content, list)
-            if content and (isinstance(content, list) or len(content.strip()) >= c.min_characters):
-                yield number, content
-            else:
-                self._skipped += 1
-
-    def template_identity(self) -> list[str]:
-        """What the chat template adds to the key, once `documents` has fingerprinted a file."""
-        unread = isinstance(self._data, Hub) and self._config.text_column != "text"
-        if unread and template_identity(self._lm):
-            next(self.documents(), None)
-        return template_identity(self._lm) if self._has_chats else []
-
-    def _pieces(self) -> Iterator[tuple[int, int, str, Tokens]]:
-        """Each sequence with its row, a hash of its document's first tokens, and its opening."""
-        c, tokenizer = self._config, self._lm.tokenizer
-        limit = c.context * c.sequences if c.chunks else c.context
-        # The key covers this many documents, and each gives a sequence or more.
-        for row, content in islice(self.documents(), c.sequences):
-            opening = held_out.opening(_words(content), c.context)
-            if isinstance(content, str) and c.chat:
-                content = [{"role": "user", "content": content}]
-            text = content if isinstance(content, str) else render_chat(tokenizer, content)
-            tokens = tokenize(tokenizer, text, not isinstance(content, str), limit)
-            digest = hashlib.sha256(str(tokens.ids[: c.context]).encode()).digest()
-            pieces = chunks(tokens, c.context, tokenizer.bos_token_id)
-            for piece in islice(pieces, None if c.chunks else 1):
-                yield row, int.from_bytes(digest[:7]), opening, piece
-
-    def read(self) -> None:
-        """Tokenise and split the documents, unless that has been done."""
-        if self._held_out:
-            return
-        c, label = self._config, self._data.label
-        self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        hashes: dict[int, int] = {}
-        openings = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        weakref.finalize(self, openings.close)
-        pieces = islice(self._pieces(), c.sequences)
-        for row, digest, opening, piece in bar("tokenising", None, "sequences", pieces):
-            self._file.write(json.dumps([row, piece]) + "\n")
-            if row not in hashes:
-                hashes[row] = digest
-                openings.write(json.dumps(opening) + "\n")
-            self.sequences += 1
-            self.tokens += len(piece.ids) - 1
-        digests = list(hashes.values())
-        copies = held_out.copy_sets(digests, partial(_read_back, openings))
-        if self._skipped:
-            log.info("Skipped %d rows of under %d characters.", self._skipped, c.min_characters)
-        if (distinct := len(set(copies))) < 2:
-            raise InputError(
-                f"{label} gave {distinct} different documents, and a held-out split takes 2 "
-                "or more. Add texts, raise --sequences, or lower min_characters with --set."
-            )
-        if self.sequences < c.sequences:
-            log.info("%s gave only %d of the %d sequences.", label, self.sequences, c.sequences)
-        announce(label, copies)
-        share = c.held_out_share(self.sequences)
-        sides = held_out.by_copies(digests, copies, share)
-        self._held_out = dict(zip(hashes, sides, strict=True))
-        plain = zip(hashes, held_out.by_hashes(digests, share), strict=True)
-        self._moved = [row for row, side in plain if side != self._held_out[row]]
-
-    def moved(self) -> list[int]:
-        """The rows whose side is changed by copies, which tell the key from that of release 0.1.0.
-
-        A Hub dataset is not read just to find that out, and 0.1.0 made no streamed caches.
-        """
-        c = self._config
-        texts = (_words(content) for _, content in islice(self.documents(), c.sequences))
-        unread = c.stream or isinstance(self._data, Hub)
-        if unread or not held_out.may_move(texts, c.context, c.held_out):
-            return []
-        self.read()
-        return self._moved
-
-    def entries(self) -> Iterator[Entry]:
-        """The sequences whose activations are stored."""
-        for row, tokens in _read_back(self._file):
-            if self._held_out[row] or not self._config.stream:
-                yield Entry(row, Tokens(*tokens), held_out=self._held_out[row])
-
-    def training_ids(self) -> Iterator[list[int]]:
-        """The token ids of each training sequence."""
-        return (ids for row, (ids, _) in _read_back(self._file) if not self._held_out[row])
-
-
-def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetadata]:
+def plan(
+    store: Store, config: CacheConfig, name: str | None, unseen: bool = False
+) -> Job[CacheMetadata]:
+    """The job that makes the cache. With `unseen`, its data stands in for a file to come."""
     data = open_data(config.data)
     lm = named_model(config.model, config.adapter, config.model_dtype)
     lm.check(parse_layers(config.layer), config.context)
@@ -255,20 +58,45 @@ def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetada
     writer = CacheWriter(lm, corpus.entries, layers, config.dtype, partial(store.lock, key))
     most_tokens = config.sequences * metadata.positions
 
-    def disk(sequences: int, tokens: int) -> int:
-        if not config.stream:
-            return writer.size(tokens)
-        return writer.size(int(config.held_out_share(sequences) * tokens)) + 4 * tokens
+    def stored_tokens(sequences: int, tokens: int) -> int:
+        return int(config.held_out_share(sequences) * tokens) if config.stream else tokens
 
-    def check_room(sequences: int, tokens: int) -> None:
-        size = disk(sequences, tokens) - disk_use(store.root / str(request.path))
-        check_disk(store.root, size, "This cache", "Lower --sequences, cache fewer layers")
+    def disk(sequences: int, tokens: int) -> int:
+        return writer.size(stored_tokens(sequences, tokens)) + (4 * tokens if config.stream else 0)
+
+    def estimate() -> Estimate:
+        sequences, tokens = config.sequences, most_tokens
+        if not unseen and not isinstance(data, Hub):
+            sequences, tokens = corpus.sampled_size()
+        if not sequences:
+            return Estimate(fault=f"{data.label} has no text to cache. Check --text-column.")
+        stored = stored_tokens(sequences, tokens)
+        found = reading_estimate(lm, layers, stored, disk(sequences, tokens))
+        found = replace(found, fault=misfit(sequences, tokens))
+        short = f"{data.label} gives only {sequences:,} of the {config.sequences:,} sequences."
+        if sequences < FEWEST_SHARE * config.sequences:
+            cut = "" if config.chunks else ", cut long texts up with --set chunks=true"
+            fault = f"{short} Give more texts{cut}, or ask for --sequences {sequences}."
+            return replace(found, fault=found.fault or fault)
+        if sequences < config.sequences:
+            log.warning("%s", short)
+        return found
+
+    def misfit(sequences: int, tokens: int) -> str | None:
+        """Why a corpus of this size does not fit this machine, with the fix."""
+        size, held = disk(sequences, tokens), disk_use(store.root / str(request.path))
+        most = int(0.9 * sequences * (free_disk(store.root) + held) / size)
+        fixes = [f"Use --sequences {most}" if most > 1 else "Lower --sequences"]
+        fixes += [] if config.stream else ["add --stream"]
+        memory = reading_memory(lm, len(layers), stored_tokens(sequences, tokens))
+        fault = disk_fault(store.root, size - held, "This cache", ", ".join(fixes))
+        return fault or model_fault(lm, memory)
 
     def prepare() -> None:
         if isinstance(data, Hub):  # streaming is slow, so do not wait for the exact size
-            check_room(config.sequences, most_tokens)
+            refuse(misfit(config.sequences, most_tokens))
         corpus.read()
-        check_room(corpus.sequences, corpus.tokens)
+        refuse(misfit(corpus.sequences, corpus.tokens))
         _ = lm.blocks
 
     def action(running: Running) -> Outcome:
@@ -293,5 +121,5 @@ def plan(store: Store, config: CacheConfig, name: str | None) -> Job[CacheMetada
         is_complete,
         assist=lambda work: writer.fill(store.folder(work)),
         cost=math.inf,  # all else waits for it
-        disk=partial(disk, config.sequences, most_tokens),
+        estimate=estimate,
     )

@@ -91,15 +91,26 @@ class EvalStep(Step):
         return jobs
 
     def plan(self, context: Context) -> list[Job[Any]]:
-        if context.dry_run:
-            line = f"eval {self.name} {self._given}".strip()
-            context.results.listed.append((line, "for each run"))
-            return []
+        inputs = {own: SUITES[self.name][1](context.store, own) for own, _ in self.configs}
+        if not context.dry_run:
+            return self._jobs(context, inputs)
+        line, preview = f"eval {self.name} {self._given}".strip(), context.preview
+        with preview.estimating(context.results, line, "for each run", bool(self.where)) as found:
+            require(context.runs or not preview.incomplete, "Its runs are not known.")
+            jobs = self._jobs(context, inputs)
+            for cache in (cache for own in inputs.values() for cache in own.caches()):
+                if preview.is_new(cache.key):
+                    found += cache.estimates()
+            for job in jobs:
+                if preview.is_new(job.request.key) and not finished(context.store, job):
+                    found.append(job.estimate())
+        return []
+
+    def _jobs(self, context: Context, inputs: dict[Any, Inputs[Any, Any]]) -> list[Job[Any]]:
         screens = self.screen != ScreenConfig()
         if self.name in SCREENS and not self.runs:
             screens |= not any(run.work.status != "removed" for run in every_run(context))
-        source, jobs = SUITES[self.name][1], []
-        inputs = {own: source(context.store, own) for own, _ in self.configs}
+        jobs = []
         for own, config in self.configs:
             jobs += (self._screen if screens else self._score)(context, inputs[own], config)
         for own in inputs.values():

@@ -57,6 +57,10 @@ class Inputs(ABC, Generic[C, D]):
         """Why it has no data for this run, with the fix."""
         return None
 
+    def caches(self) -> list[EvaluationCache]:
+        """The evaluation caches of all the runs that `provenance` has been asked about."""
+        return []
+
     @abstractmethod
     def provenance(self, run: Run) -> Provenance:
         """Check and identify the data. No model runs, and the run may not be trained yet."""
@@ -142,6 +146,9 @@ class Texts(Inputs[T, D]):
         if run.cache.key not in self._loaded:
             self._loaded[run.cache.key] = self.load(self._capture(run))
         return self._loaded[run.cache.key][1]
+
+    def caches(self) -> list[EvaluationCache]:
+        return [cache for _, provenance in self._loaded.values() for cache in provenance.caches]
 
     def data(self, run: Run) -> D:
         for cache in self.provenance(run).caches:

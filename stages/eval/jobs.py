@@ -7,11 +7,13 @@ from typing import Any
 
 from stages import descriptions
 from stages.eval.inputs import Inputs
+from stages.eval.resources import Scoring
 from stages.eval.suites import SUITES
 from stages.inputs.evaluations import outcome
 from stages.inputs.runs import Run, at_once
 from stages.jobs.graph import Job
 from stages.jobs.launcher import launched
+from stages.jobs.resources import refuse
 from stages.settings import as_text, changed, make_key, make_name
 from store import Outcome, Request, Running
 from store.metadata import EvaluationMetadata
@@ -101,11 +103,20 @@ class Evaluation:
             descriptions.record(run.store, *descriptions.library(), *every)
             return outcome(metadata, score(self.inputs.data(run)))
 
+        # Beside a run there may be its untrained start, or another seed and both their atoms.
+        dictionaries = 3 if needs else 1 + self.suite.untrained
+        scoring = Scoring(self.suite, self.inputs, self.config, run, dictionaries if of_run else 0)
+
+        def prepare() -> None:
+            self.inputs.data(run)
+            refuse(scoring.fault())
+
         return Job(
             request,
             action,
             describe(default_device()),
-            prepare=partial(self.inputs.data, run),
+            prepare=prepare,
+            estimate=partial(scoring.estimate, of_run and not part),
             # A lone process keeps the runs' order, in which it seldom changes models.
             cost=ROWS * c.n_latents * c.slots * c.d_in if launched() else 0,
             at_once=1 if run.shape.model else at_once(c),

@@ -10,10 +10,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stages.inputs.memory import model_fault, reading_estimate, reading_memory
 from stages.inputs.models import model_identity, model_metadata, warn_of_unchecked_work
+from stages.jobs.estimate import Estimate
 from stages.jobs.graph import Job, finished, perform
 from stages.jobs.progress import Progress
-from stages.jobs.resources import check_disk, disk_use
+from stages.jobs.resources import check_disk, disk_use, refuse
 from stages.settings import make_key, make_name
 from store import Outcome, Request, Running, Store, Work
 from store.metadata import EvaluationCacheMetadata
@@ -140,11 +142,29 @@ class EvaluationCache:
     def _entries(self) -> Iterator[Entry]:
         return (Entry(i, p.tokens, start=p.start) for i, p in enumerate(self.passages()))
 
+    @cached_property
+    def tokens(self) -> int:
+        """How many it stores. This needs no forward pass."""
+        return sum(entry.stored for entry in self._entries())
+
+    @property
+    def is_done(self) -> bool:
+        return self._work is not None
+
+    def estimates(self) -> list[Estimate]:
+        """One for the model's pass, unless that has been done."""
+        lm, layers, _ = self.capture
+        if self.is_done:
+            return []
+        return [reading_estimate(lm, layers, self.tokens, self._writer.size(self.tokens))]
+
     def _check(self) -> None:
-        size = self._writer.size(sum(entry.stored for entry in self._entries()))
+        lm, layers, _ = self.capture
+        refuse(model_fault(lm, reading_memory(lm, len(layers), self.tokens)))
+        size = self._writer.size(self.tokens)
         size -= disk_use(self._store.root / str(self._request.path))
         check_disk(self._store.root, size, f"Reading {self.label}", "Give fewer rows")
-        _ = self.capture.lm.blocks
+        _ = lm.blocks
 
     def _write(self, running: Running) -> Outcome:
         with replacing(running.folder / PASSAGES) as draft:

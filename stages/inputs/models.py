@@ -51,6 +51,13 @@ def recorded_model(
     return _model(source, tuned, dtype or recorded.model_dtype)
 
 
+def recorded_shape(recorded: ModelMetadata) -> LanguageModel:
+    """That model for its sizes alone, which spares hashing the files of a folder."""
+    assert recorded.source
+    adapter = Source(**recorded.adapter) if recorded.adapter else None
+    return _model(Source(**recorded.source), adapter, recorded.model_dtype)
+
+
 def chosen_model(
     usual: ModelMetadata, model: str | None, adapter: str | None, dtype: str
 ) -> LanguageModel:

@@ -19,7 +19,7 @@ from tempbench.dictionaries.portable import PortableConfig
 from tempbench.errors import InputError, require
 from tempbench.lm.model import LanguageModel
 from tempbench.progress import log
-from tempbench.training.architectures import Shape
+from tempbench.training.architectures import Shape, count_parameters
 from tempbench.training.run import START, Setup
 from tempbench.training.trainer import TrainConfig, is_toy
 
@@ -30,6 +30,18 @@ WRAPPED = "wrapped"
 def shape_of(cache: Work[CacheMetadata]) -> Shape:
     about = cache.metadata
     return Shape(about.d, about.layers, about.positions, about.model, about.bench)
+
+
+def cached_tokens(cache: Work[CacheMetadata]) -> tuple[int, int]:
+    """About how many tokens a cache has, and how many it holds out. A planned one is taken full."""
+    about, config = cache.metadata, cache.config
+    if about.tokens:
+        return about.tokens, about.tokens * about.held_out // about.sequences
+    sequences, extra = config.get("sequences", 0), config.get("held_out_sequences", 0)
+    held_out = extra or int(config.get("held_out", 0) * sequences)
+    if config.get("stream"):
+        held_out = min(held_out, config["max_held_out"])
+    return (sequences + extra) * about.positions, held_out * about.positions
 
 
 def at_once(config: DictionaryConfig) -> int:
@@ -66,9 +78,20 @@ class Run:
         return shape_of(self.cache)
 
     @property
+    def is_custom(self) -> bool:
+        """Whether the dictionary is a user's own, whose code the store does not hold."""
+        return bool(self.work.config["family"] == CUSTOM)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of its weights; 0 for a user's own dictionary that is not yet trained."""
+        known = self.work.metadata.parameters or 0
+        return 4 * (known if known or self.is_custom else count_parameters(self.config))
+
+    @property
     def missing_object(self) -> str | None:
         """Why this process cannot run the dictionary; None if it can."""
-        if self.work.config["family"] != CUSTOM or self.make_own:
+        if not self.is_custom or self.make_own:
             return None
         call = "add" if self.work.metadata.arch == WRAPPED else "train"
         return (

@@ -1,19 +1,22 @@
-"""What a recipe will read and how much it will do, found without doing any of it."""
+"""What a command will read and how much it will take, found without doing any of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from stages.data import open_data
-from stages.jobs.graph import Job
+from stages.jobs.estimate import COLUMNS, Estimate, in_turn, time_text
+from stages.jobs.graph import Job, Results, finished
 from stages.jobs.resources import check_disk, size_text
 from stages.table import Table
 from store import Store
 from store.metadata import RunMetadata
 from tempbench.errors import InputError
+from tempbench.progress import bar, log
 
-OK = "ok"
+OK, REFUSED = "ok", "refused"
 
 
 @dataclass
@@ -36,10 +39,10 @@ class Preview:
     """What `check_inputs` has found for each: `ok`, or what is wrong."""
     steps: list[int] = field(default_factory=list)
     """The training steps of each run that is not done."""
-    disk: int = 0
-    largest_run: int = 0
+    estimates: dict[int, Estimate] = field(default_factory=dict)
+    """By their place among the listed work."""
     incomplete: bool = False
-    """Some sizes are unknown, because a model is out of reach."""
+    """Some work has no estimate, because its model or data is out of reach or not yet made."""
     _counted: set[str] = field(default_factory=set)
 
     def reads(self, data: str | None) -> None:
@@ -55,39 +58,94 @@ class Preview:
             except InputError as error:
                 self.access[name] = str(error)
 
-    def count(self, store: Store, jobs: Sequence[Job[Any]]) -> list[tuple[str, str]]:
-        """Add up the jobs that are not done, and return each job's name and state."""
-        states, listed = {work.key: work.status for work in store.all()}, []
-        for job in jobs:
+    def add(self, results: Results, name: str, state: str, estimate: Estimate | None) -> None:
+        """List some work. A fault that several pieces share is reported for the first."""
+        if estimate:
+            self.estimates[len(results.listed)] = estimate
+        if fault := estimate and estimate.fault:
+            state = REFUSED
+            if fault not in dict(results.failed).values():
+                results.failed.append((name, fault))
+        results.listed.append((name, state))
+
+    @contextmanager
+    def estimating(
+        self, results: Results, name: str, state: str, in_recipe: bool
+    ) -> Iterator[list[Estimate]]:
+        """List a step as one line, with the sum of the estimates that the block puts in the list.
+
+        In a recipe the step may need what an earlier one makes, so an error only leaves it blank.
+        """
+        estimates: list[Estimate] = []
+        try:
+            yield estimates
+        except InputError as error:
+            if not in_recipe:
+                raise
+            log.info("There is no estimate for %s yet. %s", name, error)
+            self.incomplete = True
+            self.add(results, name, state, None)
+        else:
+            self.add(results, name, state if estimates else "done", in_turn(estimates))
+
+    def is_new(self, key: str) -> bool:
+        """Whether the work of this key is met for the first time."""
+        new = key not in self._counted
+        self._counted.add(key)
+        return new
+
+    def count(self, store: Store, jobs: Sequence[Job[Any]], results: Results) -> None:
+        """List each job with its state and, unless it is done, its estimate."""
+        if not jobs:
+            return
+        states = {work.key: store.observed(work).status for work in store.all("path IS NOT NULL")}
+        for job in bar("planning", len(jobs), "jobs", jobs):
             request = job.request
-            if request.key in self._counted:
-                continue
-            self._counted.add(request.key)
-            listed.append((request.name or request.default_name, states.get(request.key, "to do")))
-            if states.get(request.key) != "done":
-                self.disk += (size := job.disk())
-                if isinstance(request.metadata, RunMetadata):
+            if self.is_new(request.key):
+                state = states.get(request.key, "to do")
+                needed = state != "done" or not finished(store, job)
+                name = request.name or request.default_name
+                self.add(results, name, state, job.estimate() if needed else None)
+                if needed and isinstance(request.metadata, RunMetadata):
                     self.steps.append(request.total)
-                    self.largest_run = max(self.largest_run, size)
-        return listed
+
+    def listing(self, listed: Sequence[tuple[str, str]]) -> Table:
+        """The work with its estimates. Columns that are empty throughout are left out."""
+        rows = [[*own, *self.estimates.get(i, Estimate()).texts()] for i, own in enumerate(listed)]
+        columns = ["work", "state", *COLUMNS]
+        kept = [i for i in range(len(columns)) if any(row[i] for row in rows)]
+        return Table([columns[i] for i in kept], [[row[i] for i in kept] for row in rows])
+
+    def _size(self, size: int) -> str:
+        if not self.incomplete:
+            return size_text(size)
+        return f"over {size_text(size)}" if size else "unknown"
 
     def tables(self, store: Store, judge_calls: int, judge_cost: str) -> list[Table]:
         """Each input's state, and the totals."""
-        # A run in progress also holds two checkpoints, each three times its weights.
-        needed = self.disk + 6 * self.largest_run
-        check = partial(check_disk, store.root, needed, "This recipe", "Run it in parts")
+        total = in_turn(list(self.estimates.values()))
+        disk = total.disk + total.scratch
+        check = partial(check_disk, store.root, disk, "This work", "Do less of it at a time")
         self.inputs["disk", str(store.root)] = check
         self.check_inputs()
-        disk, up_to = size_text(needed), "up to " if judge_calls else ""
+        untimed = total.untimed or self.incomplete or judge_calls > 0
         totals = [
-            ["runs to train", f"{len(self.steps):,}"],
-            ["training steps", f"{sum(self.steps):,}"],
-            ["disk for caches and runs", f"over {disk}" if self.incomplete else disk],
-            ["judge calls", f"{up_to}{judge_calls:,}"],
-            ["judge cost", f"{up_to}{judge_cost}"],
+            ("runs to train", f"{len(self.steps):,}", self.steps),
+            ("training steps", f"{sum(self.steps):,}", self.steps),
+            ("peak host memory", self._size(total.host), total.host or self.incomplete),
+            ("peak memory of each GPU", self._size(total.gpu), total.gpu),
+            ("peak disk", self._size(disk), disk or self.incomplete),
+            ("time in one process", time_text(total.seconds, untimed) or "none", True),
+            ("judge calls", f"up to {judge_calls:,}", judge_calls),
+            ("judge cost", f"up to {judge_cost}", judge_calls),
         ]
-        notes = ["Disk leaves out the models and the activations that evaluations keep."]
+        notes = []
+        if total.host:
+            notes.append("Memory is one process's, with mapped files. Disk leaves out the models.")
+        if total.untimed or judge_calls:
+            notes.append("Time leaves out fitting probes, exchanges between shards, and judges.")
         if judge_calls:
             notes.append("Judge figures take every text at full length, and no call as made.")
         access = [[*name, state] for name, state in self.access.items()]
-        return [Table(["input", "name", "access"], access), Table(["total", ""], totals, "", notes)]
+        shown = [[name, text] for name, text, applies in totals if applies]
+        return [Table(["input", "name", "access"], access), Table(["total", ""], shown, "", notes)]

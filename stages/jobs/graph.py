@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from stages.jobs.estimate import Estimate
 from stages.table import Table
 from store import Outcome, Request, Running, Store, StoreError, Work
 from store.metadata import Metadata
@@ -41,8 +42,8 @@ class Job(Generic[M]):
     """Does parts of the work while another process holds the lock, until none are left."""
     cost: float = 0
     """Roughly its multiplications. The costliest go first, so that processes end together."""
-    disk: Callable[[], int] = lambda: 0
-    """The bytes that its folder will take."""
+    estimate: Callable[[], Estimate] = Estimate
+    """Its memory, disk and time, for a dry run."""
     at_once: int = 1
     """How many such jobs this machine can do side by side, each in a process of its own."""
     company: "Callable[[Sequence[Job[Any]]], Sequence[Member]] | None" = None

@@ -21,3 +21,8 @@ def rank() -> int:
 def processes() -> int:
     """How many processes run this command."""
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_processes() -> int:
+    """How many of them are on this machine, if the launcher says."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

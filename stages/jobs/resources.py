@@ -2,15 +2,17 @@
 
 import os
 import shutil
+from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
-from tempbench.errors import require
+from tempbench.errors import InputError
 
 
 def size_text(size: float) -> str:
+    if 0 < size < 1e5:
+        return f"{size / 1e3:.1f} kB"
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
@@ -23,20 +25,32 @@ def disk_use(folder: Path) -> int:
     return total
 
 
-def check_disk(root: Path, needed: float, what: str, fix: str) -> None:
+def free_disk(root: Path) -> int:
     existing = next(folder for folder in (root, *root.absolute().parents) if folder.exists())
-    free = shutil.disk_usage(existing).free
-    require(
-        needed <= free,
+    return shutil.disk_usage(existing).free
+
+
+def disk_fault(root: Path, needed: float, what: str, fix: str) -> str | None:
+    """Why this many bytes do not fit in the store, with the fix; None if they do."""
+    if needed <= (free := free_disk(root)):
+        return None
+    return (
         f"{what} needs {size_text(needed)} of disk, but {root} has {size_text(free)} free. "
-        f"{fix}, free some with `tempbench rm`, or put --store on a larger disk.",
+        f"{fix}, free some with `tempbench rm`, or put --store on a larger disk."
     )
 
 
-def check_memory(needed: float, gpu_memory: int | None, what: str, fix: str) -> None:
-    total = gpu_memory or psutil.virtual_memory().total
-    require(
-        needed <= total,
-        f"{what} needs about {size_text(needed)} of memory, but this "
-        f"{'GPU' if gpu_memory else 'machine'} has {size_text(total)}. {fix}.",
-    )
+def refuse(fault: str | None) -> None:
+    if fault:
+        raise InputError(fault)
+
+
+def check_disk(root: Path, needed: float, what: str, fix: str) -> None:
+    refuse(disk_fault(root, needed, what, fix))
+
+
+def lowered(flag: str, value: int, fits: Callable[[int], bool], least: int = 1) -> list[str]:
+    """The flag with the largest power of two below `value` that fits, or nothing if none does."""
+    powers = [1 << n for n in reversed(range((value - 1).bit_length())) if 1 << n >= least]
+    place = bisect_left(powers, True, key=fits)
+    return [f"{flag}{size}" for size in powers[place : place + 1]]

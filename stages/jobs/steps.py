@@ -102,6 +102,8 @@ def _plan(context: Context, steps: Sequence[Step]) -> list[list[Job[Any]]]:
     for step in steps:
         with naming(step.where):
             planned.append(step.plan(context))
+            if context.dry_run:
+                context.preview.count(context.store, planned[-1], context.results)
         for request in (job.request for job in planned[-1]):
             context.planned.setdefault(request.key, request.planned())
             if request.name:
@@ -123,7 +125,6 @@ def _run_graph(context: Context, steps: Sequence[Step]) -> None:
     planned = _plan(context, steps)
     jobs = [job for own in planned for job in own]
     if context.dry_run:
-        context.results.listed += context.preview.count(store, jobs)
         return
     count = 0 if context.objects else spare_cores(store, jobs)
     work = partial(_help, store.root, start, steps, set(context.planned))

@@ -3,9 +3,10 @@
 from stages.grading.judges import Judges, Need, make_stage_config
 from stages.grading.rubric import load_rubric
 from stages.jobs.dry_run import Preview
+from stages.jobs.estimate import Estimate
 from stages.jobs.steps import Context, Step
 from stages.judge.explain import ExplainConfig, explain
-from stages.judge.grade import GradeConfig, grade_rows
+from stages.judge.grade import GradeConfig, calls_needed, grade_rows
 from stages.settings import Settings
 
 WIDEST = 32_768
@@ -39,8 +40,11 @@ class JudgeStep(Step):
     def run(self, context: Context) -> None:
         config, results = self.config, context.results
         if context.dry_run:
-            state = "not in the totals" if isinstance(config, GradeConfig) else "for each run"
-            results.listed.append((f"judge {config.rubric}", state))
+            name, in_recipe = f"judge {config.rubric}", bool(self.where)
+            with context.preview.estimating(results, name, "to do", in_recipe) as estimates:
+                if isinstance(config, GradeConfig):
+                    self.judges.expected.append(calls_needed(self.judges, self.rubric, config))
+                estimates.append(Estimate(untimed=True))
         elif isinstance(config, GradeConfig):
             results.tables += grade_rows(self.judges, self.rubric, config)
         else:

@@ -10,7 +10,7 @@ from typing import Any
 
 from stages.data import Record, open_data
 from stages.grading.call_log import Grade, stored_items
-from stages.grading.judges import Judges
+from stages.grading.judges import CHARACTERS_PER_TOKEN, Judges, Need
 from stages.grading.prices import dollars
 from stages.grading.rubric import Answers, Fields, Rubric
 from stages.table import Table
@@ -113,19 +113,34 @@ def _agreement(
     return Table(["answer", "labels", "raw agreement", "Cohen's kappa"], rows, title, [note])
 
 
+def _rows(
+    judges: Judges, rubric: Rubric, config: GradeConfig
+) -> tuple[list[Fields], list[Answers | None]]:
+    """Return the texts to grade, with the user's own labels if they come from a file."""
+    if config.data:
+        return _from_file(rubric, config)
+    store = judges.store
+    items = stored_items(store, rubric, config.all) if store.exists() else []
+    require(items, f"There are no generations in {store.root}. Give a file to --data.")
+    require(
+        set(rubric.fields) <= set(items[0]),
+        f"{rubric.name} needs the fields {', '.join(rubric.fields)}. Give a file to --data.",
+    )
+    return items, []
+
+
+def calls_needed(judges: Judges, rubric: Rubric, config: GradeConfig) -> Need:
+    """Return the calls that grading every text takes, at their mean length."""
+    items, _ = _rows(judges, rubric, config)
+    characters = fmean(sum(len(item[name]) for name in rubric.fields) for item in items)
+    calls = len(items) * (2 if config.against else 1)
+    return Need(rubric, calls, math.ceil(characters / CHARACTERS_PER_TOKEN))
+
+
 def grade_rows(judges: Judges, rubric: Rubric, config: GradeConfig) -> list[Table]:
     """Return a summary of the grades, and any tables of agreement."""
-    store = judges.store
     require(not judges.later, "`later` postpones grading in a study. Here, name a judge.")
-    if config.data:
-        items, labels = _from_file(rubric, config)
-    else:
-        items = stored_items(store, rubric, config.all) if store.exists() else []
-        require(items, f"There are no generations in {store.root}. Give a file to --data.")
-        require(
-            set(rubric.fields) <= set(items[0]),
-            f"{rubric.name} needs the fields {', '.join(rubric.fields)}. Give a file to --data.",
-        )
+    items, labels = _rows(judges, rubric, config)
     name, other = judges.name(rubric), config.against
     require(other != name, f"--against names the judge itself, {name}. Choose another.")
     if other:

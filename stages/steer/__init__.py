@@ -8,11 +8,13 @@ from stages.grading.judges import Judges, make_stage_config
 from stages.inputs.models import preview_model
 from stages.inputs.runs import Run, chosen_runs
 from stages.jobs.dry_run import Preview
+from stages.jobs.estimate import Estimate
 from stages.jobs.steps import Context, Step
 from stages.settings import Settings, run_names
 from stages.steer.backtracking import Backtracking, BacktrackingConfig
 from stages.steer.misalignment import Misalignment, MisalignmentConfig
 from stages.steer.prompt import PromptConfig, steer_prompt
+from stages.steer.resources import generation_estimate
 from stages.steer.rounds import GenerationConfig, Rounds
 from stages.steer.study import Study, postponing
 from stages.steer.traces import ExportConfig, TraceMaker, export
@@ -88,11 +90,29 @@ class SteerStep(Step):
             with postponing(context.results, f"steer {self.name}"):
                 studies.pop(0).perform(context.results)
 
+    def _estimates(self, context: Context) -> list[Estimate]:
+        """Every text is taken at full length, and no round as done."""
+        config, usual, beside = self.config, ModelMetadata(), 0
+        if isinstance(config, ExportConfig):
+            rows = TraceMaker(self.judges, config).needs()[-1].calls
+        elif runs := self._suitable(context):
+            usual, beside = runs[0].cache.metadata, max(run.weight_bytes for run in runs)
+            if isinstance(config, PromptConfig):
+                rows = 1 + 2 * len(config.magnitudes)
+            else:
+                rows = STUDIES[self.name].needs(config, len(runs), controls=1)[0].calls
+        else:
+            return []
+        lm = config.language_model(usual)
+        return [generation_estimate(lm, rows, config.batch_size, config.longest(), beside)]
+
     def run(self, context: Context) -> None:
         config, results = self.config, context.results
         if context.dry_run:
             state = "once" if isinstance(config, ExportConfig) else "for each run"
-            results.listed.append((f"steer {self.name}", state))
+            name, in_recipe = f"steer {self.name}", bool(self.where)
+            with context.preview.estimating(results, name, state, in_recipe) as estimates:
+                estimates += self._estimates(context)
         elif isinstance(config, ExportConfig):
             self._export_traces(context, config)
         elif isinstance(config, PromptConfig):

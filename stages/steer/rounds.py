@@ -17,8 +17,10 @@ from stages.inputs.models import (
 from stages.inputs.runs import Run
 from stages.jobs.graph import Job, perform
 from stages.jobs.progress import Progress
+from stages.jobs.resources import refuse
 from stages.settings import make_key, make_name
 from stages.steer.batches import Batches
+from stages.steer.resources import generation_fault
 from store import Outcome, Request, Running, Store
 from store.metadata import GenerationMetadata, ModelMetadata
 from tempbench.devices import describe
@@ -49,6 +51,10 @@ class GenerationConfig:
     def sources(self) -> list[str | None]:
         """The files and datasets that it reads."""
         return []
+
+    def longest(self) -> int:
+        """The most new tokens in a text of any round."""
+        return int(max(value for name, value in vars(self).items() if name.endswith("_tokens")))
 
     def language_model(self, usual: ModelMetadata) -> LanguageModel:
         return chosen_model(usual, self.model, self.adapter, self.model_dtype)
@@ -92,6 +98,8 @@ class Rounds:
             f"A prompt of {longest:,} tokens and {sampling.max_tokens:,} new ones do not fit "
             f"the {most} positions of {self.lm.source.name}. Ask for fewer with --set.",
         )
+        batch = min(len(rows), self.config.batch_size)
+        refuse(generation_fault(self.lm, batch, longest, sampling.max_tokens))
         self.check()
         _ = self.lm.blocks if steers else self.lm.model
 

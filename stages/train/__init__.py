@@ -25,7 +25,7 @@ from stages.settings import (
     value_text,
 )
 from stages.train.job import PlannedRun, Sweep
-from stages.train.sharded import run_sharded
+from stages.train.sharded import SHARDABLE, run_sharded
 from store import Request, Store, Work
 from store.metadata import CacheMetadata, RunMetadata
 from tempbench.dictionaries import Dictionary, DictionaryConfig
@@ -49,7 +49,6 @@ from tempbench.training.run import Setup
 from tempbench.training.trainer import SMOKE_STEPS, TrainConfig
 
 VERSION = 1
-SHARDABLE = ("topk", "mlc", "txc-base", "txc-pro", "matryoshka", "txc-conv")
 
 
 def _architectures(asked: Any, name: str | None) -> list[Architecture]:

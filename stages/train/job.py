@@ -3,27 +3,26 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
 from stages.inputs.models import recorded_model
 from stages.inputs.runs import Run, at_once
+from stages.jobs.estimate import Estimate
 from stages.jobs.graph import Job, Member
 from stages.jobs.launcher import processes
 from stages.jobs.progress import Progress
-from stages.jobs.resources import check_disk, check_memory, disk_use
+from stages.jobs.resources import disk_use, refuse
+from stages.train.resources import SHARED_MEMORY, Group
+from stages.train.sharded import SHARDABLE
 from store import Outcome, Request, Running
 from store.metadata import RunMetadata
 from tempbench.activations.stream import Stream
-from tempbench.devices import default_device, describe, training_device
+from tempbench.devices import describe, training_device
 from tempbench.dictionaries.folder import CHECKPOINT, CONFIG, WEIGHTS
 from tempbench.files import intact
 from tempbench.progress import log
-from tempbench.training.architectures import count_parameters, fresh
 from tempbench.training.loop import Observer, Point
 from tempbench.training.run import START, Setup, Summary, Training
 from tempbench.training.together import Together
@@ -65,51 +64,25 @@ class PlannedRun:
         return bool(self.run.cache.config.get("stream"))
 
     @property
-    def positions(self) -> int:
-        """The positions in a training sample."""
-        return self.setup.config.sample_length or self.run.shape.positions
+    def shares_a_pass(self) -> bool:
+        """Whether it can be trained together with other runs of its cache."""
+        return self.streams and self.setup.shard.count == 1
 
-    @property
-    def samples(self) -> int:
-        """The samples in a step."""
-        return self.setup.config.samples_in(self.setup.training.batch_size)
-
-    @property
-    def appetite(self) -> int:
-        """The tokens of a stream that the whole run uses up."""
-        training, whole = self.setup.training, self.setup.config.sample_length is None
-        return training.steps * self.samples * (self.positions if whole else 1)
-
-    @cached_property
-    def weight_bytes(self) -> int:
-        config, own = self.setup.config, self.setup.own
-        if own is None:
-            return 4 * count_parameters(config)
-        return 4 * sum(p.numel() for p in fresh(config, 0, own).parameters())
-
-    def memory(self) -> int:
-        config = self.setup.config
-        # Weights, gradients and two moments, and a few arrays of the batch's size.
-        rows = self.samples * (self.positions - config.window + 1)
-        dense = 4 * rows * (2 * config.d_sae + 4 * config.slots * config.d_in)
-        if default_device().type == "cuda":
-            dense += 3 * self.weight_bytes // 4  # half-precision copies, and one product
-        if self.setup.training.moments == "bf16":
-            dense -= self.weight_bytes
-        return 4 * self.weight_bytes + dense
+    def fault(self) -> str | None:
+        """Why it does not fit this machine, with the settings that would."""
+        root = self.run.store.root
+        held = disk_use(root / str(self.request.path))
+        shardable = self.setup.own is None and self.request.metadata.arch in SHARDABLE
+        return Group(self.run.cache, [self.setup]).fault(root, held, shardable)
 
     def check(self) -> None:
-        store, device = self.run.store, default_device()
-        gpu = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
-        check_memory(self.memory(), gpu, "This run", "Lower --d-sae, --window or --batch-size")
-        # While a checkpoint is written, the one before it is still there.
-        held = disk_use(store.root / str(self.request.path))
-        check_disk(store.root, 6 * self.weight_bytes - held, "This run", "Lower --d-sae")
+        lm = recorded_model(self.run.cache.metadata) if self.streams else None
+        refuse(self.fault())
         activations = self.run.activations()
         self.setup.sampler(activations)
         samples(activations, self.setup.config, self.setup.training, held_out=True)
-        if self.streams:
-            _ = recorded_model(self.run.cache.metadata).blocks
+        if lm:
+            _ = lm.blocks
 
     def _about(self) -> dict[str, Any]:
         """What the run's config file says besides the dictionary's config."""
@@ -163,12 +136,14 @@ class Sweep:
     def __init__(self) -> None:
         self._runs: dict[str, PlannedRun] = {}
         self._jobs: dict[str, Job[RunMetadata]] = {}
+        self._planned_groups: dict[str, Group] = {}
 
     def add(self, planned: PlannedRun) -> Job[RunMetadata]:
         """Give the job that trains this run."""
         config, training = planned.setup.config, planned.setup.training
         matrix = config.d_sae * (config.d_in if config.sample_length else config.d_sae)
-        vectors = training.steps * planned.samples * planned.positions * config.n_layers
+        positions = config.sample_length or planned.run.shape.positions
+        step = config.samples_in(training.batch_size) * positions * config.n_layers
         shards, device = planned.setup.shard.count, describe(training_device(training.mps))
         job = Job(
             planned.request,
@@ -177,10 +152,10 @@ class Sweep:
             planned.check,
             whole=lambda folder: intact(folder / CONFIG, folder / WEIGHTS, *folder.glob(START)),
             tidy=lambda folder: (folder / CHECKPOINT).unlink(missing_ok=True),
-            cost=vectors * matrix,
-            disk=lambda: planned.weight_bytes,
+            cost=training.steps * step * matrix,
+            estimate=partial(self._estimate, planned),
             at_once=1 if planned.streams else at_once(config),
-            company=partial(self._company, planned) if planned.streams and shards == 1 else None,
+            company=partial(self._company, planned) if planned.shares_a_pass else None,
             follow=planned.follow,
         )
         self._runs[job.request.key], self._jobs[job.request.key] = planned, job
@@ -193,17 +168,32 @@ class Sweep:
         group = [first]
         for other in others:
             if len(group) < most and other.run.cache.key == first.run.cache.key:
-                needed = sum(own.memory() for own in [*group, other])
-                if needed < psutil.virtual_memory().available / 2:
+                larger = Group(first.run.cache, [own.setup for own in [*group, other]])
+                if larger.fits(SHARED_MEMORY):
                     group.append(other)
         return group
 
+    def _estimate(self, planned: PlannedRun) -> Estimate:
+        """A streamed run is estimated in the group that it would be trained in."""
+        key = planned.request.key
+        if key not in self._planned_groups:
+            left = set[str]()
+            if planned.shares_a_pass:
+                left = self._runs.keys() - {key, *self._planned_groups}
+                left -= {work.key for work in planned.run.store.done(left)}
+            runs = self._group(planned, [own for k, own in self._runs.items() if k in left])
+            group = Group(planned.run.cache, [own.setup for own in runs])
+            self._planned_groups |= {own.request.key: group for own in runs}
+        return self._planned_groups[key].estimate(planned.setup, planned.fault())
+
     def _company(self, first: PlannedRun, free: Sequence[Job[Any]]) -> list[Member]:
+        lm = recorded_model(first.run.cache.metadata)
         others = [self._runs[job.request.key] for job in free if job.request.key in self._runs]
-        group = sorted(self._group(first, others), key=lambda own: -own.appetite)
-        layers = sorted({layer for own in group for layer in own.setup.config.layers})
-        model = partial(recorded_model, first.run.cache.metadata)
-        stream, together = Stream(first.run.activations().at(layers), model), Together()
+        group = self._group(first, others)
+        sizes = Group(first.run.cache, [own.setup for own in group])
+        # The last to begin is the first to be recorded, so that is the one to end soonest.
+        group.sort(key=lambda own: -sizes.tokens_read(own.setup))
+        stream, together = Stream(first.run.activations().at(sizes.layers), lambda: lm), Together()
         if len(group) > 1:
             log.info("%d runs share the model's pass.", len(group))
         return [

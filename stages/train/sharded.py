@@ -17,6 +17,8 @@ from tempbench.errors import InputError, require
 from tempbench.processes import connect, from_first, in_step
 from tempbench.progress import log
 
+SHARDABLE = ("topk", "mlc", "txc-base", "txc-pro", "matryoshka", "txc-conv")
+
 
 def _lead(job: Job[Any], running: Running) -> Outcome:
     from_first(

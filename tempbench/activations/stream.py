@@ -176,7 +176,8 @@ class Stream:
 class StreamSampler(Sampler):
     """Takes a run's samples from a stream, without replacement and in an order set by `seed`.
 
-    A buffer lasts for one sample for each of its tokens or, if `length` is None, its sequences.
+    A step uses up `batch_size` of a buffer's tokens or, if `length` is None, of its sequences.
+    That holds also where it takes its windows as fewer and longer samples.
     """
 
     fixed = False

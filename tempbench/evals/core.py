@@ -204,6 +204,7 @@ SUITE = Suite(
     config=Config,
     evaluate=evaluate,
     across_seeds=across_seeds,
+    model_passes=3,
     needs="reconstruction",
     skip_reason=_skip_reason,
 )

@@ -167,6 +167,8 @@ class Suite(Generic[D, C]):
     """The same for controls that need no dictionary, from the data, a layer and those windows."""
     across_seeds: Callable[[Dictionary, Iterable[Dictionary], D], dict[str, float]] | None = None
     """Gives metrics that compare a dictionary with those of its variant's other seeds."""
+    model_passes: int = 0
+    """How many times it runs the language model over each held-out sequence, for a dry run."""
     needs: Literal["decoder", "reconstruction"] | None = None
     """What a dictionary must have besides its codes."""
     skip_reason: Callable[[int, Shape, C], str | None] = lambda window, shape, config: None

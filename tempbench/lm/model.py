@@ -90,6 +90,12 @@ class LanguageModel:
         """The model's name with its adapter's, as a cache and `dictionary.model` record it."""
         return f"{self.source.name} + {self.adapter.name}" if self.adapter else self.source.name
 
+    @property
+    def load_dtype(self) -> str:
+        """The dtype in which it runs. Here `auto` stands for that of its checkpoint."""
+        wide = self.device.type == "cpu" or 12 * self.n_layers * self.d**2 < SMALL_MODEL
+        return "float32" if self.dtype == "auto" and wide else self.dtype
+
     def _load(self, kind: Any, **options: Any) -> Any:
         name, revision = self.source.name, self.source.hub_revision
         try:
@@ -116,11 +122,9 @@ class LanguageModel:
     def model(self) -> Any:
         """The Hugging Face model, frozen, in evaluation mode, and checked on a few tokens."""
         make_room(self._unload if self._unloadable else None)
-        wide = self.device.type == "cpu" or 12 * self.n_layers * self.d**2 < SMALL_MODEL
-        dtype = "float32" if self.dtype == "auto" and wide else self.dtype
         model, report = self._load(
             transformers.AutoModelForCausalLM,
-            dtype=dtype,
+            dtype=self.load_dtype,
             # SDPA cannot cap attention logits, and some versions of transformers use it anyway.
             attn_implementation="eager" if self.caps_attention else None,
             output_loading_info=True,

@@ -59,7 +59,7 @@ def gradient_of(ctx: Any, weight: Tensor) -> tuple[Tensor | None, Tensor | None]
 def _same_autocast(x: Tensor) -> AbstractContextManager[object]:
     """A context that gives the backward pass the precision in force now."""
     kind = x.device.type
-    if not torch.is_autocast_enabled(kind):
+    if x.is_meta or not torch.is_autocast_enabled(kind):
         return nullcontext()
     return torch.autocast(kind, torch.get_autocast_dtype(kind))
 

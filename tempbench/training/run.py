@@ -104,7 +104,7 @@ class Setup:
             stream or Stream(cache, shard=self.shard),
             cache.layers,
             c.sample_length,
-            c.samples_in(t.batch_size),
+            t.batch_size,
             t.seed,
             t.skip_outliers,
             t.skip_positions,
@@ -129,7 +129,7 @@ class Setup:
             report_leading_outliers(cache, training.skip_positions)
         sampler = self.sampler(cache, stream)
         monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
-        epochs = training.steps * config.samples_in(training.batch_size) / len(sampler)
+        epochs = training.steps * training.batch_size / len(sampler)
         log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(sampler):,}")
         if self.shard.count > 1:
             log.info("%d processes share its %d latents.", self.shard.count, config.d_sae)

@@ -150,7 +150,10 @@ class Trainer:
         # A user's module may draw from the global generator, as dropout does.
         randomness = seeded(seed ^ 1, self.device) if self._custom else nullcontext()
         with using(self.kernels), randomness, torch.enable_grad():
-            with torch.autocast(self.device.type, DTYPES[self.precision], self.precision != "fp32"):
+            half = self.precision != "fp32"
+            with (
+                torch.autocast(self.device.type, DTYPES[self.precision]) if half else nullcontext()
+            ):
                 loss = self.dictionary.loss(batch, generator)
             require(
                 isinstance(loss, Loss) and loss.total.requires_grad and not loss.total.ndim,
