@@ -118,7 +118,7 @@ class _Gram(ops.Op):
     def forward(ctx: Any, rank: int, directions: Tensor) -> Tensor:
         ctx.save_for_backward(directions)
         by_latent = directions.unflatten(0, (-1, rank))
-        return by_latent @ by_latent.mT
+        return torch.bmm(by_latent, by_latent.mT)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -214,11 +214,11 @@ def decode_backward(
     codes: Codes, directions: Tensor, taps: Tensor, signal: Tensor, d_directions: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Add the directions' gradient to `d_directions`, and return those of the values and taps."""
-    order, *entries = _by_latent(codes)
+    order, bounds, rows, values = _by_latent(codes)
     tiles = -(-directions.shape[1] // COLUMNS)
     dots, d_taps = taps.new_empty(tiles, len(order)), taps.new_zeros(tiles, *taps.shape)
-    inputs = _array(directions), _array(taps), _array(signal)
-    _decode_backward(*entries, *inputs, dots.numpy(), d_directions.numpy(), d_taps.numpy())
+    inputs = bounds, rows, values, _array(directions), _array(taps), _array(signal)
+    _decode_backward(*inputs, dots.numpy(), d_directions.numpy(), d_taps.numpy())
     return torch.empty_like(codes.values).index_copy_(0, order, dots.sum(0)), d_taps.sum(0)
 
 
