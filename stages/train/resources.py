@@ -64,7 +64,9 @@ class Group:
 
     def _footprint(self, setup: Setup, rough: bool) -> Footprint:
         measure = footprint.rough_footprint if rough else footprint.footprint
-        weights, state, peak, gaps = measure(footprint.one_share(setup), self.cache.metadata.positions)
+        weights, state, peak, gaps = measure(
+            footprint.one_share(setup), self.cache.metadata.positions
+        )
         half = resolve_precision(setup.training.precision, default_device()) != "fp32"
         copies = weights // 2 if half else 0
         return Footprint(weights, state + copies, peak + copies + (0 if gpu_capacity() else gaps))

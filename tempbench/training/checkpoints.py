@@ -4,7 +4,7 @@ import json
 import math
 import time
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,8 +57,8 @@ class State:
     """A process's tensors by name. In a file they are whole, however many processes there were."""
 
     tensors: Mapping[str, Tensor]
-    split: Collection[str]
-    """The names of those that hold only the rows of this process's latents."""
+    split: Mapping[str, int]
+    """Those that hold only this process's latents, with the axis along which the latents lie."""
     shard: Shard
     latents: int
 
@@ -68,8 +68,8 @@ class State:
     def shape(self, name: str) -> list[int]:
         """The shape of the whole tensor."""
         shape = list(self.tensors[name].shape)
-        if name in self.split:
-            shape[0] = shape[0] // self.shard.size(self.latents) * self.latents
+        if (axis := self.split.get(name)) is not None:
+            shape[axis] = shape[axis] // self.shard.size(self.latents) * self.latents
         return shape
 
     def size(self, name: str) -> int:

@@ -175,10 +175,13 @@ class Trainer:
         return self.dictionary.state_dict() | moments
 
     def _state(self, tensors: dict[str, Tensor]) -> State:
-        d = self.dictionary
-        # A parameter's moments are split as it is, and their names end in its own.
-        split = {name for name in tensors if name.endswith(d.split_by_latent)}
-        return State(tensors, split if d.shard.count > 1 else (), d.shard, d.config.n_latents)
+        d, split = self.dictionary, {}
+        for name in d.split_by_latent if d.shard.count > 1 else ():
+            split[name] = 0
+            # A parameter's moments are split as it is, but those of a vector are one row.
+            axis = 1 if name in tensors and tensors[name].ndim == 1 else 0
+            split |= {f"optimiser.{moment}.{name}": axis for moment in ("mean", "square")}
+        return State(tensors, split, d.shard, d.config.n_latents)
 
     def parameters(self) -> int:
         """The number of weights that are trained, in all shards."""
