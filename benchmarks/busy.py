@@ -9,18 +9,30 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 from unittest.mock import patch
 
-from steps import Setting, ours, setup
+from steps import CASES, Setting, activations, ours, setup
 
 import tempbench
 from tempbench.devices import cores
 
 BUSY, SECONDS = 4, 4
-WAITING = {"asleep": {}, "spinning": {"GOMP_SPINCOUNT": "300000"}}
+SPINNING = {"GOMP_SPINCOUNT": "300000"}
+"""GNU OpenMP's own default."""
+T = TypeVar("T")
+WAITING = {"asleep": {}, "spinning": SPINNING}
+
+
+def apart(environment: Mapping[str, str], function: Callable[[Path], T], folder: Path) -> T:
+    """Call the function in a new process, which has these environment variables too."""
+    fresh = multiprocessing.get_context("spawn")
+    with patch.dict(os.environ, environment), ProcessPoolExecutor(1, fresh) as process:
+        return process.submit(function, folder).result()
 
 
 def _quiet_and_busy(folder: Path) -> tuple[float, float]:
@@ -44,14 +56,12 @@ def _quiet_and_busy(folder: Path) -> tuple[float, float]:
 
 
 def compare(bench: tempbench.Bench) -> None:
-    folder = bench.cache("pythia-70m-deduped", layer="1-5", data="python-docs", sequences=200).path
+    folder = activations(CASES["txc-base"], bench)
     fair = (cores() + BUSY) / cores()
     print(f"A TopK step beside {BUSY} busy processes; a fair share is {fair:.1f} times as slow.\n")
     print("| Waiting threads | Quiet, ms | Busy, ms | Busy ÷ quiet | ÷ fair share |")
     print("|---|---|---|---|---|")
     for name, environment in WAITING.items():
-        fresh = multiprocessing.get_context("spawn")
-        with patch.dict(os.environ, environment), ProcessPoolExecutor(1, fresh) as apart:
-            quiet, busy = apart.submit(_quiet_and_busy, folder).result()
+        quiet, busy = apart(environment, _quiet_and_busy, folder)
         slower = busy / quiet
         print(f"| {name} | {quiet:.0f} | {busy:.0f} | {slower:.1f} | {slower / fair:.2f} |")

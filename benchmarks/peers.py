@@ -33,7 +33,9 @@ def saelens(width: int, d_sae: int, k: int, autocast: torch.autocast) -> Callabl
     return step
 
 
-def sparsify(width: int, d_sae: int, k: int, _: torch.autocast) -> Callable[[Tensor], object]:
+def sparsify(
+    width: int, d_sae: int, k: int, autocast: torch.autocast
+) -> Callable[[Tensor], object]:
     """Its trainer runs the language model too, so this is the rest of that trainer's loop."""
     device = default_device()
     if device.type == "cpu":
@@ -45,7 +47,9 @@ def sparsify(width: int, d_sae: int, k: int, _: torch.autocast) -> Callable[[Ten
 
     def step(x: Tensor) -> None:
         sae.set_decoder_norm_to_unit_norm()
-        sae(x).fvu.backward()
+        with autocast:
+            loss = sae(x).fvu
+        loss.backward()
         sae.remove_gradient_parallel_to_decoder_directions()
         adam.step()
         adam.zero_grad()

@@ -5,6 +5,7 @@ It uses a GPU where there is one, and SAELens and sparsify where they are instal
 
 import argparse
 import multiprocessing
+from collections.abc import Callable
 from pathlib import Path
 
 import tempbench  # before torch, which reads the thread settings that this makes
@@ -13,26 +14,29 @@ import tempbench  # before torch, which reads the thread settings that this make
 import busy
 import caching
 import planning
+import screening
 import steps
 import streaming
 import sweeping
 
 from tempbench.devices import cores, default_device, describe
 
-OTHERS = {
-    "sweep": sweeping.compare,
-    "cache": caching.compare,
-    "cache-memory": caching.memory,
-    "stream": streaming.compare,
-    "plan": planning.compare,
+OTHERS: dict[str, Callable[[tempbench.Bench], None]] = {
+    "busy": busy.compare,
+    "sweep": lambda _: sweeping.compare(),
+    "screening": screening.compare,
+    "cache": lambda _: caching.compare(),
+    "cache-memory": lambda _: caching.memory(),
+    "stream": lambda _: streaming.compare(),
+    "plan": lambda _: planning.compare(),
 }
 
 
 def main() -> None:
-    names = [*steps.CASES, "busy", *OTHERS]
+    names = [*steps.CASES, *OTHERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=", ".join(names) + "; by default, all but paper")
-    parser.add_argument("--rounds", type=int, default=9, help="timed steps of each contestant")
+    parser.add_argument("--rounds", type=int, default=5, help="timed steps of each contestant")
     parser.add_argument("--store", type=Path, default=Path("tempbench-store"))
     options = parser.parse_args()
     if unknown := set(options.cases) - set(names):
@@ -40,14 +44,14 @@ def main() -> None:
     multiprocessing.set_start_method("forkserver")
     multiprocessing.set_forkserver_preload(["steps"])
     print(f"{describe(default_device())}, {cores()} threads")
-    for name in options.cases or [name for name in names if name != "paper"]:
-        print(flush=True)
+    chosen = options.cases or [name for name in names if name != "paper"]
+    bench = tempbench.Bench(options.store)
+    if cases := [name for name in chosen if name in steps.CASES]:
+        steps.compare(cases, bench, options.rounds)
+    for name in chosen:
         if name in OTHERS:
-            OTHERS[name]()
-        elif name == "busy":
-            busy.compare(tempbench.Bench(options.store))
-        else:
-            steps.compare(name, tempbench.Bench(options.store), options.rounds)
+            print(flush=True)
+            OTHERS[name](bench)
 
 
 if __name__ == "__main__":

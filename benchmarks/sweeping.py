@@ -1,13 +1,16 @@
 """`tempbench train` on 24 Denoising runs, against a loop of plain dense trainings.
 
 Ours includes the store, the held-out curves and starting its helper processes. The loop has
-none of those, and gets whichever number of threads makes it quicker.
+none of those, and gets whichever number of threads makes it quicker, and threads that spin as they
+would without TempBench. Its steps all take the same time, so a tenth of them are timed.
 """
 
 import tempfile
 import time
+from pathlib import Path
 
 import torch
+from busy import SPINNING, apart
 from steps import Setting, dense, race, setup
 
 import tempbench
@@ -16,25 +19,31 @@ from tempbench.devices import threads
 BUDGETS, SEEDS, STEPS = range(1, 9), (1, 2, 42), 2000
 
 
+def _dense_loop(folder: Path) -> tuple[float, int]:
+    """The seconds that all the runs take one after another, and the threads that they use."""
+    runs = [{"k_pos": k, "seed": seed} for k in BUDGETS for seed in SEEDS]
+    steps = [dense(Setting(setup("txc-base", run, folder), folder)) for run in runs]
+
+    def pace(count: int) -> float:
+        with threads(count):
+            return race({count: steps[len(steps) // 2]}, 200)[count]
+
+    best = min({1, torch.get_num_threads()}, key=pace)
+    with threads(best):
+        start = time.perf_counter()
+        for step in steps:
+            for _ in range(STEPS // 10):
+                step()
+        return 10 * (time.perf_counter() - start), best
+
+
 def compare() -> None:
     with tempfile.TemporaryDirectory() as root:
         bench = tempbench.Bench(root)
-        folder = bench.cache("denoising").path
-        runs = [{"k_pos": k, "seed": seed} for k in BUDGETS for seed in SEEDS]
-        settings = [Setting(setup("txc-base", c, folder), folder) for c in runs]
-
-        def pace(count: int) -> float:
-            with threads(count):
-                return race({count: dense(settings[0])}, 200)[count]
-
-        best, start = min({1, torch.get_num_threads()}, key=pace), time.perf_counter()
-        with threads(best):
-            for step in map(dense, settings):
-                for _ in range(STEPS):
-                    step()
-        middle = time.perf_counter()
-        assert len(bench.train("txc-base", k_pos=BUDGETS, seed=SEEDS, steps=STEPS)) == len(runs)
-        loop, ours = middle - start, time.perf_counter() - middle
+        loop, best = apart(SPINNING, _dense_loop, bench.cache("denoising").path)
+        start = time.perf_counter()
+        runs = bench.train("txc-base", k_pos=BUDGETS, seed=SEEDS, steps=STEPS)
+        ours = time.perf_counter() - start
     print(f"{len(runs)} Denoising runs of txc-base, {STEPS:,} steps each")
     print(f"{'ours':16}{ours:9.1f} s")
     print(f"{'dense loop':16}{loop:9.1f} s{loop / ours:6.2f}   on {best} thread(s)")
