@@ -32,7 +32,10 @@ from tempbench.progress import log
 
 VERSION = 1
 FEWEST_SHARE = 0.1
-"""A dry run refuses a file that gives less than this share of the sequences asked for."""
+"""A dry run refuses a file that gives less than this share of the sequences asked for.
+
+A real run caches what there is. A dry run takes a Hub dataset to give them all.
+"""
 
 
 def plan(
