@@ -8,9 +8,10 @@ from test_oracle import seeded
 from test_training import trainer_for, weights_after
 
 from tempbench.devices import threads
-from tempbench.sparse import numba_screening, ops
+from tempbench.sparse import numba_int8, numba_screening, ops
 from tempbench.sparse.kernels import PLAIN, Parameter, using
 from tempbench.sparse.numba_kernels import NumbaKernels
+from tempbench.sparse.numba_tiles import FEATURES
 from tempbench.sparse.selection import Largest
 from tempbench.training.optimiser import FusedAdam
 
@@ -74,6 +75,22 @@ def test_screening_leaves_few_candidates_despite_a_mean_and_large_columns():
     arrays = (x + 100).numpy(), weight.numpy(), (bias - 100 * weight.sum(1)).numpy()
     scores = torch.empty(ROWS, LATENTS, dtype=torch.int32)
     assert len(numba_screening.candidates(*arrays, K, False, scores)) < 2 * K * ROWS
+
+
+@pytest.mark.skipif("+avx2" not in FEATURES, reason="needs AVX2")
+@pytest.mark.parametrize("shape", [(1, 3, 1), (7, 128, 17), (13, 300, 70)])
+def test_the_avx2_product_is_exact_at_the_limits_of_its_16_bit_sums(shape, monkeypatch):
+    monkeypatch.setattr(numba_screening, "ON_AVX2", True)
+    rows, width, latents = shape
+    x, weight = (torch.randn(n, width, generator=seeded(0)).numpy() for n in (rows, latents))
+    x[0], weight[0], weight[-1] = 1, 1, -1  # the largest sums
+    x[1:2], weight[1:2] = np.arange(width) < 2, np.arange(width) < 2  # the largest neighbours
+    zero, one = np.zeros(width, "f4"), np.ones(width, "f4")
+    a = numba_screening._rounded(x, zero, one, zero, 127).values
+    b = numba_screening._rounded(weight, zero, one, zero, numba_int8.LARGEST_WEIGHT).values
+    numba_int8.product(a, b, found := np.empty((rows, latents), np.int32))
+    np.testing.assert_array_equal(found, a.astype(int) @ b.astype(int).T)
+    assert found[0, -1] < -0.9 * 2**16 * (width // 128)
 
 
 @pytest.mark.parametrize("fault", ["x", "weight", "bias", "ties"])

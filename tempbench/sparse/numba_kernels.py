@@ -11,7 +11,7 @@ from typing import cast
 import numba
 import numpy as np
 import torch
-from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
+from llvmlite.binding import get_host_cpu_name
 from torch import Tensor
 from torch.backends import mkldnn
 
@@ -19,7 +19,7 @@ from tempbench.sparse import numba_adam, numba_products, numba_screening
 from tempbench.sparse.codes import Codes
 from tempbench.sparse.kernels import BETA1, BETA2, MAX_NORM, Block, Kernels, Parameter
 from tempbench.sparse.numba_selection import Array, top_k
-from tempbench.sparse.numba_tiles import TILE
+from tempbench.sparse.numba_tiles import FEATURES, TILE
 
 f32 = np.float32
 NOTHING = np.empty((0, 0), f32)
@@ -34,8 +34,8 @@ SMALL_WEIGHT = 1 << 16
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and mkldnn.is_available()
 ONEDNN = _AVX512 and get_host_cpu_name().startswith("znver")
 """Whether to use oneDNN, which beats torch's MKL only on AMD processors with AVX-512."""
-INT8 = _AVX512 and bool(get_host_cpu_features().get("avx512vnni"))
-"""Whether torch has a quick int8 product. Without these instructions it runs a plain loop."""
+INT8 = numba_screening.ON_AVX2 or (_AVX512 and "+avx512vnni" in FEATURES)
+"""Whether there is a quick int8 product. On other processors, torch's is a plain loop."""
 MOST_CANDIDATES = 0.2
 """A candidate costs about four entries of the dense product, so more than this share is a loss."""
 

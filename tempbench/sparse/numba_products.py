@@ -51,7 +51,7 @@ def by_atom(rows: Array, indices: Array, values: Array, first: int, last: int) -
     counts = np.zeros(last - first, np.uint32)
     for e in live[:total]:
         counts[indices[e] - first] += 1
-    atoms, starts = np.zeros(len(counts) + AHEAD, np.int64), np.zeros(len(counts) + 1, np.int64)
+    atoms, starts = np.zeros(len(counts) + AHEAD, np.int64), np.zeros(len(counts) + 1, np.uint32)
     free, used = np.empty_like(counts), 0
     for j in range(len(counts)):
         if counts[j]:
@@ -117,23 +117,20 @@ def spread(
     for t in prange(len(dots)):
         start = int(np.int64(t)) * TILE
         count, column = min(TILE, signal.shape[1] - start), left + start
-        packed = _pack(signal, start, count)
+        packed, own_dots = _pack(signal, start, count), dots[t]
         for j in range(len(starts) - 1):
-            atom, sums = zeros(), zeros()
-            if with_dots:
-                prefetch(weight, atoms[j + AHEAD], column)
-                atom = load_part(weight, atoms[j], column, count)
+            # One loop for both would need more registers than AVX2 has.
             if with_grad:
                 prefetch(grad, atoms[j + AHEAD], column)
                 sums = load_part(grad, atoms[j], column, count)
-            for e in range(starts[j], starts[j + 1]):
-                row = load(packed, rows[e], 0)
-                if with_grad:
-                    sums = add_scaled(sums, values[e], row)
-                if with_dots:
-                    dots[t, e] = dot(atom, row)
-            if with_grad:
+                for e in range(starts[j], starts[j + 1]):
+                    sums = add_scaled(sums, values[e], load(packed, rows[e], 0))
                 store_part(grad, atoms[j], column, count, sums)
+            if with_dots:
+                prefetch(weight, atoms[j + AHEAD], column)
+                atom = load_part(weight, atoms[j], column, count)
+                for e in range(starts[j], starts[j + 1]):
+                    own_dots[e] = dot(atom, load(packed, rows[e], 0))
 
 
 @compiled(parallel=False)

@@ -1,6 +1,6 @@
 """Top-k of the encoder's product, screened in int8.
 
-An int8 product is about four times as quick as an fp32 one. It gives each pre-activation a lower
+An int8 product is three or four times as quick as an fp32 one. It gives each pre-activation a lower
 and an upper bound. A latent whose upper bound is below the k-th largest lower bound cannot be
 kept. The others, the candidates, are computed again in fp32, and the k largest of those are kept.
 
@@ -14,13 +14,18 @@ import numpy as np
 import torch
 from numba import prange
 
+from tempbench.sparse import numba_int8
+from tempbench.sparse.numba_int8 import BLOCK, LANE_NORM, LARGEST_WEIGHT
 from tempbench.sparse.numba_selection import Array, choose, compiled, cutoff
+from tempbench.sparse.numba_tiles import FEATURES
 
 f32, i32 = np.float32, np.int32
 SIGMAS = 3.0
-"""The bounds allow this many standard deviations for the error of each of the two factors."""
+"""Each bound is this many standard deviations from the estimate."""
 GROUPS = 8
 """The k-th largest lower bound is estimated, from below, by the maxima of GROUPS · k groups."""
+ON_AVX2 = "+avx2" in FEATURES and "+avx512f" not in FEATURES
+"""Whether the product is `numba_int8`'s, which needs smaller numbers than torch's."""
 
 
 class Rounded(NamedTuple):
@@ -50,23 +55,45 @@ def _columns(x: Array) -> tuple[Array, Array]:
     return mean, np.sqrt(squares / f32(len(x)))
 
 
+@compiled(parallel=False)
+def _least_step(row: Array) -> np.float32:
+    """The step at which the row, once rounded, has at most LANE_NORM in each lane of each block."""
+    most = f32(0)
+    for start in range(0, len(row), BLOCK):
+        block, both, odd = row[start : start + BLOCK], f32(0), f32(0)
+        for c in range(len(block)):
+            both += block[c] * block[c]
+            odd += block[c] * block[c] * f32(i32(c) >> 1 & 1)
+        most = max(most, odd, both - odd)
+    # Rounding adds at most 0.5 to each of a lane's entries.
+    return f32(np.sqrt(most) / f32(LANE_NORM - 0.5 * (BLOCK / 2) ** 0.5))
+
+
 @compiled(parallel=True)
 def _round(
-    matrix: Array, centre: Array, scale: Array, mean: Array, out: Array, about: Array
+    matrix: Array,
+    centre: Array,
+    scale: Array,
+    mean: Array,
+    limit: int,
+    lanes: bool,
+    out: Array,
+    about: Array,
 ) -> None:
     """Fill `out` with the values of `_rounded`, and `about` (4, rows) with its other fields."""
     width = matrix.shape[1]
     for r in prange(len(matrix)):
-        largest, square, offset = i32(0), f32(0), f32(0)
+        row, largest, square, offset = np.empty(width, f32), i32(0), f32(0), f32(0)
         for c in range(width):
-            value = (matrix[r, c] - centre[c]) * scale[c]
+            row[c] = value = (matrix[r, c] - centre[c]) * scale[c]
             largest = max(largest, f32(abs(value)).view(i32))
             square += value * value
             offset += matrix[r, c] * mean[c]
-        step = max(i32(largest).view(f32), f32(1e-30)) / f32(127)
+        step = max(i32(largest).view(f32), f32(1e-30)) / f32(limit)
+        step = max(step, _least_step(row)) if lanes else step
         inverse, lost, zeros = f32(1) / step, f32(0), i32(0)
         for c in range(width):
-            scaled = (matrix[r, c] - centre[c]) * scale[c] * inverse
+            scaled = row[c] * inverse
             nearest = np.rint(scaled)
             out[r, c] = i32(nearest)
             lost += (scaled - nearest) * (scaled - nearest)
@@ -78,21 +105,23 @@ def _round(
         about[2, r], about[3, r] = error * step, offset
 
 
-def _rounded(matrix: Array, centre: Array, scale: Array, mean: Array) -> Rounded:
-    """Round each row of (matrix − centre) · scale to int8, with a step of its own."""
+def _rounded(matrix: Array, centre: Array, scale: Array, mean: Array, limit: int) -> Rounded:
+    """Round each row of (matrix − centre) · scale to integers up to ±limit, with a step of its own."""
     values, about = torch.empty(matrix.shape, dtype=torch.int8), np.empty((4, len(matrix)), f32)
-    _round(matrix, centre, scale, mean, values.numpy(), about)
+    _round(matrix, centre, scale, mean, limit, ON_AVX2, values.numpy(), about)
     return Rounded(values.numpy(), *about)
 
 
 @compiled(parallel=False)
 def _bounds(scores: Array, r: int, x: Rounded, w: Rounded, sign: int, out: Array) -> None:
     """Write row r's lower bounds (sign −1) or upper bounds (sign 1) into `out` (latents,)."""
-    step, error, norm = x.step[r], f32(sign) * x.error[r], f32(sign) * x.norm[r]
+    step, error, norm = x.step[r], x.error[r], x.norm[r]
     steps, errors, norms, offsets = w.step, w.error, w.norm, w.offset
     for j in range(len(out)):
         estimate = f32(scores[r, j]) * steps[j] * step + offsets[j]
-        out[j] = estimate + error * norms[j] + norm * errors[j]
+        one, other = error * norms[j], norm * errors[j]
+        # At least √(one² + other²), as the two errors are independent.
+        out[j] = estimate + f32(sign) * (max(one, other) + f32(0.415) * min(one, other))
 
 
 @compiled(parallel=True)
@@ -130,12 +159,16 @@ def candidates(
     if not np.isfinite(deviation).all():
         return None
     scale, nothing = np.sqrt(deviation + f32(1e-20)), np.zeros_like(mean)
-    small_x = _rounded(x, mean, 1 / scale, nothing)
-    small_w = _rounded(weight, nothing, scale, mean)
+    small_x = _rounded(x, mean, 1 / scale, nothing, 127)
+    small_w = _rounded(weight, nothing, scale, mean, LARGEST_WEIGHT if ON_AVX2 else 127)
     small_w = small_w._replace(offset=small_w.offset + bias)
     if not np.isfinite([small_w.norm, small_w.offset]).all():
         return None
-    torch._int_mm(torch.from_numpy(small_x.values), torch.from_numpy(small_w.values).T, out=scores)
+    if ON_AVX2:
+        numba_int8.product(small_x.values, small_w.values, scores.numpy())
+    else:
+        a, b = torch.from_numpy(small_x.values), torch.from_numpy(small_w.values)
+        torch._int_mm(a, b.T, out=scores)
     marks = torch.empty(scores.shape, dtype=torch.bool).numpy()
     _mark(scores.numpy(), small_x, small_w, k, whole_batch, marks)
     return np.flatnonzero(marks)
