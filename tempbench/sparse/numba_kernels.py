@@ -29,8 +29,6 @@ LARGE_FLOATS = 1 << 22
 """Fresh arrays above this size cost page faults at every step."""
 LARGE_PRODUCT = 1 << 24
 """From this many multiplications up, oneDNN is worth its overhead."""
-SMALL_WEIGHT = 1 << 16
-"""A toy's weights stay in the cache in any order, so its entries need no sorting."""
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and mkldnn.is_available()
 ONEDNN = _AVX512 and get_host_cpu_name().startswith("znver")
 """Whether to use oneDNN, which beats torch's MKL only on AMD processors with AVX-512."""
@@ -47,11 +45,9 @@ def _array(tensor: Tensor) -> Array:
 def _crowded(codes: Codes, weight: Tensor) -> bool:
     """Whether so many latents are active that a dense product is the quicker.
 
-    A sparse entry costs about as much as four dense ones, and 60 columns' worth to find. A toy's
-    dense products are too small to reach that speed.
+    A sparse entry costs about as much as four dense ones, and 60 columns' worth to find.
     """
-    cost = 1 if _is_toy(weight, Block()) else 4
-    return codes.n_rows * weight.numel() < cost * len(codes.values) * (weight.shape[1] + 60)
+    return codes.n_rows * weight.numel() < 4 * len(codes.values) * (weight.shape[1] + 60)
 
 
 def _worth_screening(x: Tensor, weight: Tensor, k: int) -> bool:
@@ -61,13 +57,18 @@ def _worth_screening(x: Tensor, weight: Tensor, k: int) -> bool:
     return rows >= 128 and width >= 256 and len(weight) >= 16 * k and fits_int32
 
 
-def _is_toy(weight: Tensor, block: Block) -> bool:
-    """Whether the product takes the whole weight, and that is small enough to skip sorting."""
-    return len(weight) * max(weight.shape[1], TILE) <= SMALL_WEIGHT and block == Block()
-
-
 def _entries(codes: Codes) -> tuple[Array, Array, Array]:
     return _array(codes.rows), _array(codes.indices), _array(codes.values)
+
+
+def _dense(codes: Codes) -> Tensor:
+    dense = numba_products.to_dense(*_entries(codes), codes.n_rows, codes.n_latents)
+    return torch.from_numpy(dense)
+
+
+def _is_plain(block: Block) -> bool:
+    """Whether a dense product takes the whole weight in fp32, which spares a toy some overhead."""
+    return block == Block() and not torch.is_autocast_enabled("cpu")
 
 
 def _sorted(codes: Codes, block: Block) -> numba_products.ByAtom:
@@ -172,11 +173,9 @@ class NumbaKernels(Kernels, threading.local):
         return torch.from_numpy(values), torch.from_numpy(indices)
 
     def combine(self, codes: Codes, weight: Tensor, block: Block) -> Tensor:
-        if _is_toy(weight, block):
-            sums = np.zeros((codes.n_rows, weight.shape[1]), f32)
-            numba_products.combine_toy(*_entries(codes), _array(weight), sums)
-            return torch.from_numpy(sums)
         if _crowded(codes, weight):
+            if _is_plain(block):
+                return _dense(codes) @ weight
             return super().combine(codes, weight, block)
         left, right, _ = block.columns.indices(weight.shape[1])
         out = weight.new_empty(codes.n_rows, right - left)
@@ -186,9 +185,14 @@ class NumbaKernels(Kernels, threading.local):
     def spread(
         self, codes: Codes, signal: Tensor, grad: Tensor, block: Block, weight: Tensor | None
     ) -> Tensor | None:
-        if _crowded(codes, grad):
+        if not _crowded(codes, grad):
+            return _spread_tiles(codes, signal, grad, block, weight)
+        if not _is_plain(block):
             return super().spread(codes, signal, grad, block, weight)
-        return _spread_tiles(codes, signal, grad, block, weight)
+        grad.addmm_(_dense(codes).T, signal)
+        if weight is None:
+            return None
+        return torch.from_numpy(numba_products.pick(*_entries(codes), _array(signal @ weight.T)))
 
     def dots(self, codes: Codes, signal: Tensor, weight: Tensor, block: Block) -> Tensor:
         if _crowded(codes, weight):

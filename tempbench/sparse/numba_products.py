@@ -134,29 +134,22 @@ def spread(
 
 
 @compiled(parallel=False)
-def _runs(rows: Array) -> Array:
-    """Where each stretch of entries with the same row starts, and where the last one ends."""
-    starts, count = np.zeros(len(rows) + 1, np.int64), min(1, len(rows))
-    for e in range(1, len(rows)):
-        starts[count] = e  # overwritten unless it counts, which saves a branch
-        count += rows[e] != rows[e - 1]
-    starts[count] = len(rows)
-    return starts[: count + 1]
+def to_dense(rows: Array, indices: Array, values: Array, n_rows: int, latents: int) -> Array:
+    """The result of `Codes.to_dense`, as (n_rows, latents)."""
+    dense = np.zeros((n_rows, latents), f32)
+    for e in range(len(values)):
+        dense[np.uint64(rows[e]), np.uint64(indices[e])] += values[e]
+    return dense
 
 
 @compiled(parallel=False)
-def combine_toy(rows: Array, indices: Array, values: Array, weight: Array, out: Array) -> None:
-    """Add codes · weight to `out` (rows, width), for a weight so small that it needs no sorting."""
-    runs = _runs(rows)
-    for start in range(0, weight.shape[1], TILE):
-        count = min(TILE, weight.shape[1] - start)
-        atoms = _pack(weight, start, count)
-        for i in range(len(runs) - 1):
-            sums = load_part(out, rows[runs[i]], start, count)
-            for e in range(runs[i], runs[i + 1]):
-                if values[e] != 0:
-                    sums = add_scaled(sums, values[e], load(atoms, indices[e], 0))
-            store_part(out, rows[runs[i]], start, count, sums)
+def pick(rows: Array, indices: Array, values: Array, dense: Array) -> Array:
+    """(entries,): what `dense` holds at the place of each non-zero entry, and zero for the rest."""
+    picked = np.empty(len(values), f32)
+    for e in range(len(values)):
+        found = dense[np.uint64(rows[e]), np.uint64(indices[e])]
+        picked[e] = found if values[e] != 0 else f32(0)
+    return picked
 
 
 @compiled(parallel=False)

@@ -106,7 +106,7 @@ def _round(
 
 
 def _rounded(matrix: Array, centre: Array, scale: Array, mean: Array, limit: int) -> Rounded:
-    """Round each row of (matrix − centre) · scale to integers up to ±limit, with a step of its own."""
+    """Round each row of (matrix − centre) · scale to integers within ±limit, by its own step."""
     values, about = torch.empty(matrix.shape, dtype=torch.int8), np.empty((4, len(matrix)), f32)
     _round(matrix, centre, scale, mean, limit, ON_AVX2, values.numpy(), about)
     return Rounded(values.numpy(), *about)
