@@ -2,6 +2,8 @@
 
 Memory is the peak of a whole run, with a checkpoint and the final audit, above that of a process
 which has trained a tiny dictionary. There is no warm-up, so that 20 steps move the decoder.
+Rounding then settles a few near ties differently, and Adam spreads the difference. So the control
+is one process without int8 screening, which also rounds differently where the CPU screens.
 """
 
 import argparse
@@ -36,7 +38,7 @@ LATENTS = {
 }
 
 
-def _setup(arch: str, folder: Path, **settings: int) -> Setup:
+def _setup(arch: str, folder: Path, **settings: object) -> Setup:
     usual = {"steps": STEPS, "warmup_steps": 0, "checkpoint_every": STEPS}
     return Setup.of(architecture(arch), usual | settings, Shape.of(as_cache(folder)))
 
@@ -68,7 +70,7 @@ def _train(setup: Setup, folder: Path, out: Path) -> float:
 
 
 def _process(
-    arch: str, d_sae: int, folder: Path, out: Path, shard: Shard, port: int
+    setup: Setup, arch: str, folder: Path, out: Path, shard: Shard, port: int
 ) -> tuple[float, float]:
     """One process's megabytes: of memory above idle, and exchanged in a step."""
     torch.set_num_threads(1)
@@ -81,11 +83,11 @@ def _process(
         _train(tiny, folder, Path(scratch))
     idle = _megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    sent = _train(_setup(arch, folder, d_sae=d_sae).over(shard), folder, out)
+    sent = _train(setup.over(shard), folder, out)
     return _megabytes("VmHWM") - idle, sent
 
 
-def _launch(arch: str, d_sae: int, folder: Path, count: int) -> tuple[torch.Tensor, float, float]:
+def _launch(setup: Setup, arch: str, folder: Path, count: int) -> tuple[torch.Tensor, float, float]:
     """The trained decoder, the largest memory of any process, and what each sends in a step."""
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(["accelerate", "numba", "tempbench.training.run"])
@@ -93,7 +95,7 @@ def _launch(arch: str, d_sae: int, folder: Path, count: int) -> tuple[torch.Tens
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as out, ProcessPoolExecutor(count, server) as pool:
         shards = [Shard(index, count) for index in range(count)]
-        started = [pool.submit(_process, arch, d_sae, folder, Path(out), s, port) for s in shards]
+        started = [pool.submit(_process, setup, arch, folder, Path(out), s, port) for s in shards]
         memory, sent = zip(*(process.result() for process in started), strict=True)
         return tempbench.load_dictionary(out).slabs(), max(memory), max(sent)
 
@@ -118,13 +120,14 @@ def main() -> None:
         d_sae = given.d_sae or LATENTS[arch]
         setup = _setup(arch, folder, d_sae=d_sae)
         start = setup.start(as_cache(folder, setup.config.layers)).slabs()
-        single, most, _ = _launch(arch, d_sae, folder, 1)
+        single, most, _ = _launch(setup, arch, folder, 1)
         print(f"| {arch}, {d_sae:,} | 1 | {most:,.0f} | | | | | |", flush=True)
-        for count in (2, 3):
-            decoder, memory, sent = _launch(arch, d_sae, folder, count)
+        control = _setup(arch, folder, d_sae=d_sae, kernels="no-int8")
+        for own, count in (setup, 2), (setup, 3), (control, 1):
+            decoder, memory, sent = _launch(own, arch, folder, count)
             apart = decoder - single
             print(
-                f"| | {count} | {memory:,.0f} | {memory / most:.2f} | {sent:.1f} "
+                f"| {'control' * (own is control)} | {count} | {memory:,.0f} | {memory / most:.2f} | {sent:.1f} "
                 f"| {apart.abs().max():.0e} | {apart.norm() / single.norm():.0e} "
                 f"| {apart.norm() / (single - start).norm():.0e} |",
                 flush=True,
