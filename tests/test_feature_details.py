@@ -1,17 +1,22 @@
 """What a feature's page shows, against dense and hand-worked oracles."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tiny
 import torch
 from scipy.optimize import nnls
+from tokenizers import Tokenizer
+from tokenizers.decoders import Fuse
+from tokenizers.models import BPE
 
 import tempbench
 from stages.judge.detection import make_trial
 from tempbench.dictionaries.crosscoder import Crosscoder, CrosscoderConfig
 from tempbench.evals import feature_details, features
 from tempbench.evals.suite import Corpus
-from tempbench.lm.lens import output_tokens
+from tempbench.lm.lens import _readable_tokens, output_tokens
 from tempbench.metrics.features import RandomWindows
 from tempbench.sparse import Codes
 
@@ -116,6 +121,13 @@ def test_output_tokens_are_what_the_model_predicts_from_the_direction_alone(mode
     assert found.promoted == [text for _, text in ranked[:-5:-1]]
     assert found.suppressed == [text for _, text in ranked[:4]]
     assert found.suppressed_logits == pytest.approx([c - mean for c, _ in ranked[:4]], abs=0.01)
+
+
+def test_white_space_that_the_tokenizer_never_produces_is_no_output_token():
+    tokenizer = Tokenizer(BPE({"a": 0, " ": 1, "  ": 2, "\n": 3, "\n\n": 4}, [("\n", "\n")]))
+    tokenizer.decoder = Fuse()
+    lm = SimpleNamespace(tokenizer=SimpleNamespace(backend_tokenizer=tokenizer))
+    assert list(_readable_tokens(lm, 5).values()) == ["a", " ", "\n", "\n\n"]
 
 
 def test_a_trial_is_balanced_shuffled_and_free_of_what_the_judge_explained():

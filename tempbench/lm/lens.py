@@ -21,12 +21,22 @@ class Outputs(NamedTuple):
 
 
 def _readable_tokens(lm: LanguageModel, count: int) -> dict[int, str]:
-    """Return the text of each of the first `count` tokens, apart from pieces of characters."""
-    decode = partial(lm.tokenizer.backend_tokenizer.decode_batch, skip_special_tokens=False)
+    """Return the text of each of the first `count` tokens, apart from pieces of characters.
+
+    White space that the tokenizer never produces is left out too. Pythia has hundreds of such
+    tokens, whose untrained rows are nearly equal and would fill a list.
+    """
+    tokenizer = lm.tokenizer.backend_tokenizer
+    decode = partial(tokenizer.decode_batch, skip_special_tokens=False)
     # Some tokenizers drop the space that opens a text, so each token is also decoded after itself.
     once, twice = (decode([[token] * times for token in range(count)]) for times in (1, 2))
     texts = (double[len(single) :] for single, double in zip(once, twice, strict=True))
-    return {token: text for token, text in enumerate(texts) if text and "\ufffd" not in text}
+    return {
+        token: text
+        for token, text in enumerate(texts)
+        if text and "\ufffd" not in text
+        if not text.isspace() or token in tokenizer.encode(f"a{text}").ids
+    }
 
 
 @torch.no_grad()
