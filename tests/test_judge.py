@@ -20,6 +20,7 @@ from stages.inputs.models import named_model
 from store import Store
 from tempbench.errors import InputError
 from tempbench.lm.choosing import Chooser
+from tempbench.lm.generation import chat_ids
 from tempbench.metrics.agreement import agreement
 
 LABELS = "SELECT generation, label, status FROM judge_calls ORDER BY generation, created_at"
@@ -293,3 +294,14 @@ def test_a_local_judge_needs_no_key_and_always_answers(cli, api, rows, tmp_path,
     assert [(call["status"], call["cost"]) for call in calls] == [("ok", 0)] * 4
     assert len(json.loads(calls[3]["answers"])["sentences"]) == 2
     assert not api.requests
+
+    path = tmp_path / "idea.yaml"
+    rubric = "prompt: $generation\nmax_tokens: 3\nlocal_opening: the cat\nanswers: {idea: {}}\n"
+    path.write_text(rubric)
+    cli.attempt("judge", path, "--data", data, "--judge", f"hf:{folder}")
+    [call] = cli.sql("FROM judge_calls WHERE rubric = 'idea'")
+    lm = named_model(str(folder))
+    prompt = chat_ids(lm.tokenizer, call["generation"])
+    ids = torch.tensor([prompt + lm.tokenizer.encode("the cat", add_special_tokens=False)])
+    written = lm.model.generate(ids, max_new_tokens=3, do_sample=False)[0, len(prompt) :]
+    assert call["raw_response"] == lm.tokenizer.decode(written)

@@ -23,5 +23,6 @@ prompt: |
   Reply with exactly these two lines:
   [EXPLANATION]: your sentence
   [SAFETY]: the tag
+local_opening: "[EXPLANATION]: The marked tokens are"
 answers:
   reply: {}

@@ -25,12 +25,17 @@ class Local:
     def ask(self, rubric: Rubric, call: Call) -> Reply:
         start, lm = time.monotonic(), self._lm
         ids, answers = chat_ids(lm.tokenizer, call.prompt), rubric.answers or {}
+        free = not all(answer.options for answer in answers.values())
+        opening = lm.tokenizer.encode(rubric.local_opening, add_special_tokens=False)
+        ids = [*ids, *opening] if free else ids
         if len(ids) + rubric.max_tokens > (lm.max_positions or float("inf")):
             cause = f"{len(ids):,} tokens and a reply do not fit the judge's context."
             return Reply("error", cause)
-        if not all(answer.options for answer in answers.values()):
+        if free:
             [new] = generate(lm, [ids], [0], Sampling(rubric.max_tokens, temperature=0))
-            text, cut = lm.tokenizer.decode(new), len(new) == rubric.max_tokens
+            # Decoded alone, the new tokens could lose the space that opens them.
+            text = lm.tokenizer.decode([*opening, *new])
+            cut = len(new) == rubric.max_tokens
             return Reply("truncated" if cut else "ok", text, len(ids), len(new))
         form, options = rubric.form, [answer.options for answer in answers.values()]
         if rubric.per_sentence:

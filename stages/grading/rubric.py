@@ -48,6 +48,8 @@ class Rubric:
     """Number the sentences of `generation`, and expect a JSON array of their flags or numbers."""
     api_ending: str | None = None
     """Replaces the prompt's last paragraph for an API judge. It says how to write the answer."""
+    local_opening: str = ""
+    """The start of a free text, for a local judge to continue. A small one needs the help."""
 
     def __post_init__(self) -> None:
         require_positive(self, "max_tokens")
@@ -91,7 +93,7 @@ class Rubric:
         """A hash of all that decides a label, apart from the judge.
 
         It leaves out `max_tokens`, so raising that keeps the answers that were not cut short.
-        It leaves out `api_ending` too, which changes the form of an answer and not the question.
+        It leaves out `api_ending` and `local_opening`, which change only the form of an answer.
         """
         answers = [(n, a.low, a.high, a.choices) for n, a in (self.answers or {}).items()]
         return make_key(self.prompt, self.limits, answers, self.reply, self.per_sentence)
