@@ -68,7 +68,9 @@ figures:
     - A row is one feature over the whole text. A sharp diagonal means features of single tokens, and a band means features of several.
   span-survival:
     - Which features are temporal
-    - Each point is a feature. Those at the lower right write to several positions and depend on their order.
+    - >-
+      Each point is a feature. Those at the lower right write to several positions and depend on
+      their order, but so do untrained ones. The rings mark those whose tokens form a recurring pattern.
   sweep:
     - "{score} against {setting}"
     - >-

@@ -229,7 +229,7 @@ def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, ro
         n["neighbour"] for n in near
     ]
     page.locator("#detail td a").first.click()
-    expect(page.locator("#about")).to_contain_text("topk")
+    expect(page.locator("#about")).to_contain_text("sae (topk), seed 42")
     expect_open(page, near[0]["neighbour"])
 
 
@@ -241,7 +241,7 @@ def test_search_ranks_by_relevance_and_a_number_opens_its_feature(page, sql):
     for query in ("37", "#41"):
         page.fill("#search", query)
         expect_open(page, query.lstrip("#"))
-    page.select_option("#source", label=TXC)
+    page.select_option("#source", label=f"{TXC} (txc-base window=3), seed 42")
     tags = {
         tag: numbers(sql("FROM features WHERE safety = ? ORDER BY feature", tag))
         for tag in ("NONE", "BIAS")
@@ -299,7 +299,7 @@ def test_back_forward_and_reload_restore_the_run_the_search_and_the_feature(page
     for step in (
         lambda: page.locator("#search").press_sequentially("the"),
         lambda: page.locator("#rows .words").nth(3).click(),
-        lambda: page.select_option("#source", label="sae"),
+        lambda: page.select_option("#source", label="sae (topk), seed 42"),
         lambda: page.select_option("#sort", "feature"),
     ):
         step()

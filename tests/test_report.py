@@ -43,11 +43,13 @@ def test_the_overview_gives_the_answer_on_a_phones_first_screen(report, chromium
     with pages.opened(chromium, report[0] / "index.html", **phone) as page:
         expect(page.locator("h1")).to_have_text("Does the window help?")
         real, toy = page.locator("#answer p").all_inner_texts()
-        assert real.startswith("On language models the window clearly helps in 1 of 5 comparisons.")
+        assert real.startswith(
+            "On language models, the window clearly helps in 1 of 5 comparisons."
+        )
         assert "Pooling is enough in 3 and it is undecided in 1." in real
         # Its own run is long enough, but its rival's is not.
         assert (
-            toy == "On synthetic data there is no answer yet. Only smoke runs have been compared."
+            toy == "On synthetic data, there is no answer yet. Only smoke runs have been compared."
         )
         expect(page.locator("#answer")).to_be_in_viewport(ratio=1)
         expect(page.locator("body")).to_have_css("background-color", "rgb(21, 24, 28)")

@@ -12,6 +12,7 @@ from stages.report.variants import Variants
 from store import Store
 
 WORSE = "orse than predicting the mean"
+BAD = "(held-out NMSE over 1): bad (topk steps=3), seed 42."
 
 
 def test_a_run_that_is_worse_than_the_mean_says_so_everywhere(cli, tmp_path, sketches):
@@ -26,13 +27,13 @@ def test_a_run_that_is_worse_than_the_mean_says_so_everywhere(cli, tmp_path, ske
     assert [line.split()[0] for line in cli("status").out.splitlines() if WORSE in line] == ["bad"]
     unscored = cli("report").out
     assert WORSE in unscored and "bad" in unscored and "good" not in unscored
-    assert f"{WORSE} (held-out NMSE over 1): bad." in cli("eval", "core").out
+    assert f"{WORSE} {BAD}" in cli("eval", "core").out
     cli("report", "--out", tmp_path / "site")
     for page in ("index", "suite-core"):
         assert WORSE in (tmp_path / "site" / f"{page}.html").read_text()
     plot = Plot("any", [], "FROM summary", lambda _: Figure(figsize=(9, 3)))
     [(_, figure, _)] = plot.render(Variants(Store(cli.store)).select(plot.sql))
-    assert " ".join(figure.get_suptitle().split()).endswith(f"{WORSE} (held-out NMSE over 1): bad.")
+    assert " ".join(figure.get_suptitle().split()).endswith(f"{WORSE} {BAD}")
 
 
 @pytest.fixture

@@ -97,7 +97,7 @@ def test_a_rival_that_was_scored_before_a_window_existed_is_not_its_rival(cli):
     [said] = bench.eval("denoising", bench.train("txc-base", window=2, k_win=1, **SIZES)).verdicts
     assert said.startswith("Undecided") and "without naming runs" in said
     [said] = bench.eval("denoising").verdicts
-    assert "its best rival, topk" in said
+    assert "That rival is topk" in said
 
 
 def test_sentences_are_those_of_the_layers_asked_for_and_tell_them_apart(cached, tmp_path):

@@ -15,6 +15,8 @@ PALETTE = ("#332288", "#88CCEE", "#44AA99", "#117733", "#999933", "#CC6677", "#8
 MARKERS = "os^"
 NAMED = 20
 """Clusters in the legend."""
+RINGED = 10
+"""The most temporal features, which span against survival marks."""
 
 _CLUSTERS = """\
 SELECT eval_id, run, arch, variant, seed, smoke, judge, feature, x, y, cluster, label
@@ -34,10 +36,11 @@ LEFT JOIN (
 ORDER BY run, text_id, position
 """
 _SHAPES = """\
-SELECT eval_id, run, arch, variant, seed, smoke, window_size, feature, span, survival,
+SELECT eval_id, run, arch, variant, seed, smoke, window_size, feature, span, survival, pattern,
        value AS untrained_survival
 FROM features
 JOIN runs USING (run)
+LEFT JOIN (SELECT eval_id, feature, pattern FROM feature_patterns) USING (eval_id, feature)
 LEFT JOIN (
     SELECT eval_id, value FROM leaderboard
     WHERE suite = 'features' AND metric = 'survival' AND control = 'untrained'
@@ -107,11 +110,19 @@ def _exclusive(rows: list[Row]) -> Figure:
     return figure
 
 
+def _most_temporal(rows: list[Row]) -> list[Row]:
+    return sorted((row for row in rows if row["pattern"]), key=lambda r: -r["pattern"])[:RINGED]
+
+
 def _shapes(rows: list[Row]) -> Figure:
     figure, first = Figure(figsize=(5.6, 4.4)), rows[0]
     axes, window = figure.subplots(), first["window_size"]
     x, y = np.array([(row["span"], row["survival"]) for row in rows], float).T
     axes.scatter(x, y, 6, first["dictionary"].look.colour, alpha=0.5, linewidths=0, rasterized=True)
+    if ringed := _most_temporal(rows):
+        x, y = np.array([(row["span"], row["survival"]) for row in ringed], float).T
+        label = f"the {len(ringed)} most temporal"
+        axes.scatter(x, y, 30, "none", edgecolors="black", linewidths=0.8, label=label)
     for height, style, label in (
         (1 / window, "--", f"needs one token in one slot (1/{window})"),
         (first["untrained_survival"], ":", "mean when untrained"),
@@ -119,7 +130,7 @@ def _shapes(rows: list[Row]) -> Figure:
         if height is not None:
             axes.axhline(height, ls=style, label=label, color=CONTROL_COLOUR, linewidth=0.9)
     axes.set_title(f"{_name(first)}\n{len(rows):,} features")
-    axes.set(xlim=(0.9, window + 0.1), ylim=(0, 1.02))
+    axes.set(xlim=(1 - 0.03 * window, 1.03 * window), ylim=(0, 1.02))
     axes.set(xlabel="effective span (positions)", ylabel="share of activation surviving a shuffle")
     figure.legend(loc="outside lower center", ncols=2)
     return figure
@@ -133,8 +144,12 @@ def _named(rows: list[Row]) -> Features:
     return [(row["run"], row["feature"]) for row in rows if row["feature"] is not None]
 
 
+def _ringed(rows: list[Row]) -> Features:
+    return _named(_most_temporal(rows))
+
+
 PLOTS = [
-    Plot("span-survival", ["features"], _SHAPES, _shapes, partial(_by, "eval_id")),
+    Plot("span-survival", ["features"], _SHAPES, _shapes, partial(_by, "eval_id"), _ringed),
     Plot("figure-16", ["features"], _CLUSTERS, _clusters, partial(_by, "eval_id")),
     Plot("figure-17", ["features"], _EXCLUSIVE, _exclusive, partial(_by, "text_id"), _named),
 ]

@@ -18,9 +18,10 @@ TABLE_1 = Listing(
     "table-1",
     "Table 1: the features that most separate rejected from chosen responses (model-labelled)",
     """\
-SELECT run, data, rank, feature, length_r, delta AS rejected_minus_chosen,
-       explanation AS label, judge
+SELECT name AS dictionary, seed, run, data, rank, feature, length_r,
+       delta AS rejected_minus_chosen, explanation AS label, judge, variant
 FROM preference_features
+JOIN (SELECT run, seed, name, variant FROM runs JOIN dictionaries USING (variant)) USING (run)
 LEFT JOIN (SELECT * EXCLUDE (run) FROM explanations WHERE latest) USING (eval_id, feature)
 WHERE rank <= 5
 ORDER BY data, settings, run, eval_id, rank
@@ -190,7 +191,7 @@ def found_features(store: Store, suite: str, eval_ids: Sequence[str]) -> list[Ta
 
 def preference_labels(store: Store) -> list[Table]:
     """Table 1, if `eval preference` has ranked any features."""
-    rows = store.select(TABLE_1.sql)
+    rows = store.select(f"SELECT * EXCLUDE (dictionary, seed, variant) FROM ({TABLE_1.sql})")
     return [table_of(rows, TABLE_1.title)] if rows else []
 
 

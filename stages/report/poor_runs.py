@@ -8,15 +8,11 @@ from store.metadata import RunMetadata
 from tempbench.progress import log
 
 POOR_RUNS_SQL = """\
-SELECT run, arch, steps, smoke, (facts ->> 'nmse')::DOUBLE AS nmse
-FROM runs JOIN work ON key = run_id
+SELECT d.name AS dictionary, seed, run, steps, smoke, (facts ->> 'nmse')::DOUBLE AS nmse
+FROM runs JOIN dictionaries d USING (variant) JOIN work ON key = run_id
 WHERE runs.status IN ('done', 'removed') AND nmse > 1
 ORDER BY smoke, nmse DESC
 """
-
-
-def poor_runs(store: Store) -> list[Work[RunMetadata]]:
-    return [work for work in store.work(RunMetadata) if work.metadata.worse_than_mean]
 
 
 def warn_of_poor_runs(runs: Iterable[Work[RunMetadata]]) -> None:

@@ -1,12 +1,12 @@
 """How the report names and draws each variant: a dictionary's config without its seed."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from stages.report.links import runs_link
-from stages.report.poor_runs import poor_runs
+from stages.report.poor_runs import POOR_RUNS_SQL
 from stages.table import Marked
 from store import Store
 from tempbench.shipped import shipped
@@ -25,6 +25,7 @@ JOIN (
 ) USING (variant)
 ORDER BY external, label, variant
 """
+_POOR = f"SELECT variant, runs.seed FROM ({POOR_RUNS_SQL}) JOIN runs USING (run)"
 
 
 class Style(NamedTuple):
@@ -56,8 +57,8 @@ class Variant(NamedTuple):
     look: Style
     """Its architecture's style, shaded and labelled by the first setting that varies."""
     smoke: bool
-    poor_runs: Sequence[str]
-    """The names of its runs that are worse than predicting the mean."""
+    poor_seeds: Sequence[int | None]
+    """Those of its runs that are worse than predicting the mean."""
     failed: int
     """How many of its runs failed."""
 
@@ -115,7 +116,7 @@ class Variants:
             (False, arch): Style(order, own["label"], own["colour"], own["marker"])
             for order, (arch, own) in enumerate(shipped("locked_archs").items())
         }
-        built_in, poor = len(styles), poor_runs(store)
+        built_in, poor = len(styles), store.select(_POOR)
         peers = defaultdict(list)
         for row in store.select(_VARIANTS):
             label = row["name"] if row["external"] else row["label"]
@@ -131,7 +132,7 @@ class Variants:
                 config={"preset": "paper"} | options | config["dictionary"] | config["training"],
                 style=style,
                 look=style._replace(label=label),
-                poor_runs=[work.name for work in poor if work.metadata.variant == row["variant"]],
+                poor_seeds=[run["seed"] for run in poor if run["variant"] == row["variant"]],
                 **{
                     n: row[n]
                     for n in ("name", "external", "named_by", "cache_id", "smoke", "failed")
@@ -148,6 +149,16 @@ class Variants:
                 row["dictionary"] = self.by_key.get(row["variant"])
         return rows
 
+    def run_names(self) -> dict[str, str]:
+        """Map each run's name in commands to that in the report, with its cache if need be."""
+        rows = self.select("SELECT run, variant, seed, cache FROM runs")
+        names = [row["dictionary"].run_name(row["seed"]) for row in rows]
+        counts = Counter(names)
+        return {
+            row["run"]: name if counts[name] == 1 else f"{name}, cache {row['cache']}"
+            for row, name in zip(rows, names, strict=True)
+        }
+
 
 def variants_of(rows: Iterable[Row]) -> list[Variant]:
     return list({own.key: own for row in rows if (own := row.get("dictionary"))}.values())
@@ -156,7 +167,7 @@ def variants_of(rows: Iterable[Row]) -> list[Variant]:
 def poor_run_notes(rows: Iterable[Row]) -> list[str]:
     """Return notes on the runs of these rows' variants that are poor, or failed and left out."""
     variants, notes = variants_of(rows), []
-    if names := ", ".join(sorted(name for own in variants for name in own.poor_runs)):
+    if names := "; ".join(sorted(own.run_name(s) for own in variants for s in own.poor_seeds)):
         notes.append(f"Worse than predicting the mean (held-out NMSE over 1): {names}.")
     if names := "; ".join(f"{own.failed} of {own.name}" for own in variants if own.failed):
         notes.append(f"Failed runs, which the means leave out: {names}.")

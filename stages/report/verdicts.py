@@ -15,7 +15,7 @@ from stages.report.variants import Row, Variants
 from stages.table import Table, table_of
 from store import Store
 from tempbench.evals.description import Column, Description
-from tempbench.metrics.verdict import ENOUGH_SEEDS, MARGIN, Comparison, difference
+from tempbench.metrics.verdict import BEST, ENOUGH_SEEDS, MARGIN, Comparison, difference
 
 _ORDER = "task NULLS FIRST, difference DESC NULLS LAST, variant"
 VERDICTS_SQL = f"FROM verdicts ORDER BY suite, protocol, cache, layer, {_ORDER}"
@@ -91,7 +91,11 @@ LIMIT {len(shown)}
     return replace(table, name=f"{name}-verdicts", sql=sql, meanings=known)
 
 
-def finding(row: Row, rival: str = "its best rival, {},") -> str:
+def _in_prose(rival: str) -> str:
+    return rival.replace(f", {BEST} (chosen for each task)", ", pooled as suits each task")
+
+
+def finding(row: Row, is_verdict: bool = True) -> str:
     """Put a row of `verdicts` or `differences` in words: the difference, and how sure it is."""
     name = row["dictionary"].name
     if row["rival"] is None:
@@ -109,10 +113,10 @@ def finding(row: Row, rival: str = "its best rival, {},") -> str:
         )
     if row["dictionary"].smoke:
         parts.append("a smoke run")
-    return (
-        f"{name} is {abs(row['difference']):.3f} {side} {rival.format(row['rival'])} "
-        f"in {_heading(row)} ({'; '.join(parts)})."
-    )
+    rival = "its best rival" if is_verdict else row["rival"]
+    said = f"{name} is {abs(row['difference']):.3f} {side} {rival} in {_heading(row)}"
+    said += f" ({'; '.join(parts)})."
+    return f"{said} That rival is {_in_prose(row['rival'])}." if is_verdict else said
 
 
 def sentence(row: Row, with_cache: bool = False) -> str:

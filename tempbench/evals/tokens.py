@@ -17,7 +17,7 @@ from tempbench.evals.token_probes import Blocks, Headline, Prober, Sparse, encod
 from tempbench.metrics.probes import roc_auc
 
 METRICS = {
-    "pr_auc": Metric("Average precision of a ridge probe on that many features, or on all."),
+    "pr_auc": Metric("The average precision of a ridge probe on the code."),
     "auc": Metric("ROC-AUC of the same probe."),
 }
 CONTROLS = {

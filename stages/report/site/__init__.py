@@ -26,8 +26,8 @@ from stages.report.site.generations import generations
 from stages.report.site.publish import publish
 from stages.report.steering import backtracking, misalignment
 from stages.report.sweeps import sweeps
-from stages.report.variants import Variants
-from stages.table import Listing, cell_text, table_of
+from stages.report.variants import Row, Variants
+from stages.table import Table, cell_text, table_of
 from stages.verdicts import refresh as refresh_verdicts
 from store import Store
 from tempbench.errors import require
@@ -38,12 +38,13 @@ Page = dict[str, Any]
 """The values that a page's template takes."""
 
 
-def _listed(listing: Listing, *suites: str) -> Plot:
-    return Plot(listing.name, suites, listing.sql, lambda rows: table_of(rows, listing.title))
+def _table_1(rows: list[Row]) -> Table:
+    named = (row | {"dictionary": row["dictionary"].name} for row in rows)
+    return table_of([{n: row[n] for n in row if n != "variant"} for row in named], TABLE_1.title)
 
 
 PLOTS = [
-    _listed(TABLE_1, "preference"),
+    Plot(TABLE_1.name, ["preference"], TABLE_1.sql, _table_1),
     FIGURE_2,
     *readouts.PLOTS,
     *backtracking.PLOTS,
@@ -61,6 +62,7 @@ class _Draft:
         self.folder = folder
         refresh_verdicts(store)
         self.variants = Variants(store)
+        self.run_names = self.variants.run_names()
         self.described = descriptions.load(store)
         self.exhibits = Exhibits(self.variants, self.described, folder)
         boards = each_leaderboard(self.variants, self.described)
@@ -133,11 +135,11 @@ class _Draft:
             **dict(self.suite_pages()),
             "features": {
                 "title": "Feature browser",
-                "menu": self.menu("features", browsers.features(self.store, self.variants)),
+                "menu": self.menu("features", browsers.features(self.store, self.run_names)),
             },
             "generations": {
                 "title": "Generations",
-                "menu": self.menu("generations", generations(self.store)),
+                "menu": self.menu("generations", generations(self.store, self.run_names)),
             },
             "runs": self.runs_page(),
         }
@@ -148,6 +150,7 @@ class _Draft:
         jinja.filters |= {"cell": cell_text, "anchor": links.anchor, "interval": interval_text}
         jinja.globals |= {"suite_page": links.suite_page, "margin": MARGIN}
         shared = {
+            "run_names": self.run_names,
             "titles": {name: values["title"] for name, values in pages.items()},
             "made": f"TempBench {version('tempbench')} on {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         }

@@ -159,7 +159,7 @@ def _of_differences(rows: Sequence[Row], better: str) -> tuple[str, str]:
     counts = Counter(map(word, rows))
     headline = word(rows[0]).capitalize() if len(counts) == 1 else "Mixed"
     if len(rows) == 1:
-        return headline, finding(rows[0], rival="{}")
+        return headline, finding(rows[0], is_verdict=False)
     span = _span(rows, _listed(sorted({row["rival"] for row in rows})))
     if len(counts) == 1:
         return headline, f"That holds for each of {len(rows)} comparisons. {span}"
@@ -202,7 +202,7 @@ def answer(board: Leaderboard, variants: Variants) -> Answer:
 
 def short_answers(answers: Sequence[Answer], variants: Variants) -> Iterator[tuple[str, str]]:
     """Yield the count of verdicts on real activations, and then that on synthetic data."""
-    for synthetic, place in ((False, "On language models"), (True, "On synthetic data")):
+    for synthetic, place in ((False, "On language models,"), (True, "On synthetic data,")):
         rows = [row for own in answers if own.is_synthetic == synthetic for row in own.rows]
         real = [r for r in rows if not any(s["dictionary"].smoke for s in _sides([r], variants))]
         if not rows:

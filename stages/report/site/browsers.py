@@ -4,17 +4,17 @@ A page on disk may load a script, but not fetch a file. So each data file is a c
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from stages.report.variants import Variants
 from store import Store
 
 PART = 256
 """Features in one file of details. Only the list is loaded before a feature is opened."""
 
 _EVALUATIONS = """
-SELECT eval_id, run, variant, seed, window_size, e.model, e.layer, data, settings, smoke,
+SELECT eval_id, run, window_size, e.model, e.layer, data, settings, smoke,
        (w.facts ->> 'windows')::BIGINT AS windows, (w.config ->> 'examples')::INTEGER AS examples,
        eval_id IN (SELECT eval_id FROM feature_details) AS has_details
 FROM evaluations e JOIN runs USING (run) JOIN work w ON key = eval_id
@@ -142,16 +142,17 @@ def _array(rows: list[dict[str, str]]) -> str:
     return f"[{','.join(row['json'] for row in rows)}]"
 
 
-def features(store: Store, variants: Variants) -> Iterator[Choice]:
+def features(store: Store, names: Mapping[str, str]) -> Iterator[Choice]:
     """Yield the list of features, and their details in parts, for each `features` evaluation."""
-    for evaluation in variants.select(_EVALUATIONS):
+    evaluations = store.select(_EVALUATIONS)
+    counts = Counter(evaluation["run"] for evaluation in evaluations)
+    for evaluation in evaluations:
         key, run, settings = (evaluation[name] for name in ("eval_id", "run", "settings"))
-        name = evaluation.pop("dictionary").run_name(evaluation["seed"])
-        about = json.dumps(evaluation | {"arch": name, "part": PART})
+        about = json.dumps(evaluation | {"part": PART})
         texts = json.dumps({row["sequence"]: row["tokens"] for row in store.select(_TEXTS, key)})
         listed, details = _array(store.select(_LIST, key, run)), store.select(_DETAILS, key, run)
         yield Choice(
-            f"{run} {settings}".strip(),
+            f"{names[run]} ({settings})" if settings and counts[run] > 1 else names[run],
             {"run": run, "settings": settings},
             f'{{"about":{about},"texts":{texts},"features":{listed}}}',
             [_array(details[start : start + PART]) for start in range(0, len(details), PART)],

@@ -51,15 +51,18 @@ def _captions(name: str) -> dict[str, Any]:
 
 
 def _linked(table: Table) -> Table:
-    """Make links of the runs and features in a table that has a column `run`."""
+    """In a table with a column `run`, link each feature, and each row's name to its run."""
     if "run" not in table.columns:
         return table
+    first = table.columns[0]
     rows = [dict(zip(table.columns, row, strict=True)) for row in table.rows]
     for row in rows:
         if "feature" in row:
             row["feature"] = Marked(row["feature"], feature_link(row["run"], row["feature"]))
-        row["run"] = Marked(row["run"], runs_link(row["run"]))
-    return replace(table, rows=[list(row.values()) for row in rows])
+        row[first] = Marked(row[first], runs_link(row["run"]))
+    # A row that has its dictionary's name needs no second one.
+    columns = [name for name in table.columns if name == first or name != "run"]
+    return replace(table, columns=columns, rows=[[row[n] for n in columns] for row in rows])
 
 
 def _feature_links(features: Features) -> list[Marked]:
@@ -113,8 +116,8 @@ class Exhibits:
 
     def tables(self, name: str, sql: str, tables: Iterable[Table]) -> list[Exhibit]:
         shown = [
-            replace(_linked(table), meanings=meanings.of_terms(table.columns) | {**table.meanings})
-            for table in tables
+            replace(table, meanings=meanings.of_terms(table.columns) | {**table.meanings})
+            for table in map(_linked, tables)
             if table.rows
         ]
         for number, table in enumerate(shown):

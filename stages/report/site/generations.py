@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -104,12 +104,12 @@ def _data(study: _Study, rows: list[Row]) -> dict[str, Any]:
     return {"settings": settings, "texts": list(texts)}
 
 
-def generations(store: Store) -> Iterator[Choice]:
-    """Yield the generations of each run in each study."""
+def generations(store: Store, names: Mapping[str, str]) -> Iterator[Choice]:
+    """Yield the generations of each run in each study. `names` are the runs' in the report."""
     for about in store.select(_STUDIES):
         name, model = about["study"], about["model"]
         study = _Study(store.select(_GENERATIONS, name, model))
         for run, rows in _grouped([*study.own, *study.unclaimed], itemgetter("run")).items():
-            label = f"{name}: {run or 'random directions'} on {model}"
+            label = f"{name}: {names.get(run, run) or 'random directions'} on {model}"
             address = {"run": run or "", "study": name, "model": model}
             yield Choice(label, address, json.dumps(_data(study, rows)))

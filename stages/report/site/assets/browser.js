@@ -13,6 +13,11 @@ function make(tag, attributes, ...children) {
   return node;
 }
 
+const RUN_NAMES = new Map(JSON.parse($("controls").dataset.names));
+
+/** Turn a run's name in commands into the one that it has on every page. */
+const nameOf = (run) => RUN_NAMES.get(run) ?? run;
+
 const note = (...children) => make("p", { class: "note" }, ...children);
 
 /** Write a command that can be pasted into a shell. */

@@ -154,7 +154,7 @@ function neighbours({ about }, { neighbours: near }) {
   ]);
   return section(
     title,
-    note(`By their decoders, in ${near[0].run}. With a cosine near 1, that SAE has this feature too.`),
+    note(`By their decoders, in ${nameOf(near[0].run)}. With a cosine near 1, that SAE has this feature too.`),
     table(["feature", "cosine", "at", "explanation, or top tokens"], rows),
   );
 }

@@ -22,7 +22,7 @@ function describe({ about, features }, names) {
   const count = (test) => counted(features.filter(test).length);
   const reads = about.window_size > 1 ? `windows of ${about.window_size} tokens` : "tokens";
   $("about").textContent =
-    `${about.arch}${about.smoke ? " (a smoke run)" : ""} on ${about.model} layer ${about.layer}. ` +
+    `${nameOf(about.run)}${about.smoke ? " (a smoke run)" : ""} on ${about.model} layer ${about.layer}. ` +
     `Of ${counted(features.length)} features, ${count((f) => f.rate)} fired in ${counted(about.windows)} ${reads} ` +
     `of ${about.data}, and ${count((f) => f.explanation)} have a model's explanation.`;
   $("meanings").replaceChildren(...definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning])));
@@ -93,8 +93,9 @@ function reveal() {
 function backToList() {
   const button = make("button", { class: "to-list" }, "Go to the list");
   button.onclick = () => {
-    ($("rows").querySelector("[aria-current]") ?? $("rows").querySelector("a"))?.focus();
-    $("results").scrollIntoView();
+    const link = $("rows").querySelector("[aria-current]") ?? $("rows").querySelector("a");
+    link?.focus({ preventScroll: true });
+    (link ?? $("results")).scrollIntoView({ block: "center" });
   };
   return button;
 }
@@ -136,14 +137,14 @@ async function draw(state, data, stem) {
   $("detail").replaceChildren(backToList(), ...parts.filter(Boolean));
   if (numbers) $("numbers")?.click();
   $("detail").classList.toggle("chosen", Boolean(chosen) || state.feature !== undefined);
-  document.title = `${open ? `Feature ${open.feature} of ` : ""}${data.about.run} · TempBench`;
+  document.title = `${open ? `Feature ${open.feature} of ` : ""}${nameOf(data.about.run)} · TempBench`;
   if (state.feature !== undefined && state.feature !== last.feature) reveal();
   last.feature = state.feature;
 }
 
 function unknown({ run = "RUN" }) {
   return new Problem(
-    `This report has no such features of ${run}. Choose another run, or collect them with `,
+    `This report has no such features of ${nameOf(run)}. Choose another run, or collect them with `,
     command("eval", "features", run),
     " and write the report again.",
   );

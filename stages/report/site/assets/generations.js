@@ -35,7 +35,7 @@ function method({ run, study, model }, { feature, sampling, write }) {
   const length = [write && Number(write.norm.toPrecision(4)), UNITS[study]].filter(Boolean).join(", which is ");
   const pairs = [
     ["Model", model],
-    ["Direction", feature === null ? "Random ones only" : [featureName(run, feature), ` of ${run}`]],
+    ["Direction", feature === null ? "Random ones only" : [featureName(run, feature), ` of ${nameOf(run)}`]],
     ["Unit", `Magnitude 1 adds a vector whose length is ${length}.`],
     ["Sampling", `${samplingText(sampling)}.`],
     ["Controls", "Magnitude 0 is unsteered. A random direction is as long as the feature's, and is sampled alike."],
@@ -108,7 +108,7 @@ function draw(state, { settings, texts }) {
 }
 
 function unknown({ run }) {
-  return new Problem(`This report has no such generations${run ? ` of ${run}` : ""}. Choose a study above.`);
+  return new Problem(`This report has no such generations${run ? ` of ${nameOf(run)}` : ""}. Choose a study above.`);
 }
 
 $("setting").addEventListener("change", () => go({ setting: $("setting").selectedIndex, feature: null, page: null }));
