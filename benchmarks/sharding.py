@@ -127,7 +127,8 @@ def main() -> None:
             decoder, memory, sent = _launch(own, arch, folder, count)
             apart = decoder - single
             print(
-                f"| {'control' * (own is control)} | {count} | {memory:,.0f} | {memory / most:.2f} | {sent:.1f} "
+                f"| {'control' * (own is control)} | {count} | {memory:,.0f} "
+                f"| {memory / most:.2f} | {sent:.1f} "
                 f"| {apart.abs().max():.0e} | {apart.norm() / single.norm():.0e} "
                 f"| {apart.norm() / (single - start).norm():.0e} |",
                 flush=True,

@@ -89,14 +89,15 @@ def training_device(mps: bool) -> torch.device:
 
 
 @contextmanager
-def tf32() -> Iterator[None]:
-    """Let fp32 products on an NVIDIA GPU use TF32, which keeps 10 bits of each factor."""
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
+def convolving_like_products() -> Iterator[None]:
+    """Keep cuDNN from its default of TF32, unless the user has allowed that for products."""
+    conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, allowed = conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision == "tf32"
+    conv.fp32_precision = "tf32" if allowed else "ieee"
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+        conv.fp32_precision = before
 
 
 @contextmanager

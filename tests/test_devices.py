@@ -13,7 +13,7 @@ from test_training import trainer_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tempbench import InputError, devices
-from tempbench.sparse import ops, selection
+from tempbench.sparse import filters
 
 THREAD_SETTINGS = ("OMP_", "GOMP_", "OPENBLAS_", "MKL_", "SLURM_")
 
@@ -103,20 +103,14 @@ def test_a_step_needs_no_float64_which_apples_gpu_lacks(tmp_path, arch):
         assert trainer.step().isfinite()
 
 
-def test_only_an_evaluation_on_a_gpu_encodes_in_tf32(monkeypatch):
-    def precision():
-        seen = []
-
-        def select(pre):
-            seen.append(torch.backends.cuda.matmul.fp32_precision)
-            return selection.top_k(pre, 1)
-
-        ops.encode(torch.ones(2, 3), torch.ones(4, 3), torch.ones(4), select)
-        return seen[0]
-
-    usual = torch.backends.cuda.matmul.fp32_precision
-    with torch.no_grad():
-        assert precision() == usual
-        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-        assert precision() == "tf32"
-    assert precision() == usual != "tf32"
+@pytest.mark.parametrize(("chosen", "expected"), [("none", "ieee"), ("tf32", "tf32")])
+def test_a_gpu_convolves_in_tf32_only_if_the_user_allows_it(monkeypatch, chosen, expected):
+    conv, seen = torch.backends.cudnn.conv, []
+    before = conv.fp32_precision
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", chosen)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(
+        filters, "conv1d", lambda x, *_, **__: seen.append(conv.fp32_precision) or x
+    )
+    filters.pre_activations(torch.ones(1, 3, 2), torch.ones(4, 2), torch.ones(2, 2, 3), None)
+    assert seen == [expected] and conv.fp32_precision == before

@@ -7,6 +7,7 @@ For x (stretches, positions, d), directions (latents · rank, d) and filters (la
 Each token is projected once, whatever T is. Rows of the result count windows, stretch by stretch.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,21 +15,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, linear
 
+from tempbench.devices import convolving_like_products
 from tempbench.sparse import ops
 from tempbench.sparse.codes import Codes
-from tempbench.sparse.kernels import PLAIN, kernels_for
+from tempbench.sparse.kernels import kernels_for
 
 
 def pre_activations(x: Tensor, directions: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
     """The pre-activations (windows, latents), in plain PyTorch."""
     projections = linear(x, directions).transpose(1, 2)
-    return conv1d(projections, filters, bias, groups=len(filters)).transpose(1, 2).flatten(0, 1)
-
-
-def _is_compiled(directions: Tensor) -> bool:
-    """Whether the CPU kernels of `numba_filters` serve."""
-    plain = kernels_for(directions) is PLAIN or torch.is_autocast_enabled("cpu")
-    return directions.is_cpu and not plain
+    with convolving_like_products() if x.is_cuda else nullcontext():
+        pre = conv1d(projections, filters, bias, groups=len(filters))
+    return pre.transpose(1, 2).flatten(0, 1)
 
 
 def _target(ctx: Any, directions: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -44,21 +42,18 @@ class _Encode(ops.Op):
     def forward(
         ctx: Any, x: Tensor, directions: Tensor, filters: Tensor, bias: Tensor, select: ops.Select
     ) -> tuple[Tensor, ...]:
-        from tempbench.sparse import numba_filters
-
-        ctx.projections, pre = numba_filters.forward(x, directions, filters, bias)
+        ctx.compiled = kernels_for(directions).filters()
+        ctx.projections, pre = ctx.compiled.forward(x, directions, filters, bias)
         codes = select(pre)
         ctx.save_for_backward(x, directions, filters, codes.rows, codes.indices, codes.values)
         return codes.values, codes.rows, codes.indices
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        from tempbench.sparse import numba_filters
-
         x, directions, filters, rows, indices, values = ctx.saved_tensors
         d_pre = Codes(rows, indices, grads[0] * (values > 0), (0, len(filters)))
         target, d_directions = _target(ctx, directions)
-        d_filters = numba_filters.backward(x, ctx.projections, filters, d_pre, target)
+        d_filters = ctx.compiled.backward(x, ctx.projections, filters, d_pre, target)
         d_bias = filters.new_zeros(len(filters)).index_add_(0, indices, d_pre.values)
         return None, d_directions, d_filters, d_bias, None
 
@@ -67,7 +62,7 @@ def encode(
     x: Tensor, directions: Tensor, filters: Tensor, bias: Tensor, select: ops.Select
 ) -> Codes:
     """`select` of the pre-activations, as codes (windows, latents)."""
-    if _is_compiled(directions) and not x.requires_grad:
+    if kernels_for(directions).filters() and not x.requires_grad:
         values, rows, indices = _Encode.apply(x, directions, filters, bias, select)
         windows = len(x) * (x.shape[1] - filters.shape[2] + 1)
         return Codes(rows, indices, values, (windows, len(filters)))
@@ -83,20 +78,17 @@ class _Decode(ops.Op):
     def forward(
         ctx: Any, values: Tensor, directions: Tensor, filters: Tensor, codes: Codes
     ) -> Tensor:
-        from tempbench.sparse import numba_filters
-
+        ctx.compiled = kernels_for(directions).filters()
         ctx.codes = replace(codes, values=values.detach())
         ctx.save_for_backward(directions, filters)
-        parts = [numba_filters.decode(ctx.codes, directions, own) for own in filters.split(8, 2)]
+        parts = [ctx.compiled.decode(ctx.codes, directions, own) for own in filters.split(8, 2)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        from tempbench.sparse import numba_filters
-
         directions, filters = ctx.saved_tensors
         target, d_directions = _target(ctx, directions)
-        d_values, d_filters = numba_filters.decode_backward(
+        d_values, d_filters = ctx.compiled.decode_backward(
             ctx.codes, directions, filters, grads[0], target
         )
         return d_values, d_directions, d_filters, None
@@ -104,7 +96,7 @@ class _Decode(ops.Op):
 
 def decode(codes: Codes, directions: Tensor, filters: Tensor) -> Tensor:
     """Turn codes (rows, latents) into (rows, slots, d), for filters (latents, rank, slots)."""
-    if _is_compiled(directions):
+    if kernels_for(directions).filters():
         result: Tensor = _Decode.apply(codes.values.float(), directions, filters, codes)
         return result
     by_latent = directions.view(*filters.shape[:2], -1)

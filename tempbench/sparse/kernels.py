@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -137,6 +137,10 @@ class Kernels:
         places = codes.indices.add(codes.rows, alpha=codes.n_latents)
         picked = dots.flatten().index_select(0, places)
         return picked.to(weight.dtype).masked_fill_(codes.values == 0, 0)
+
+    def filters(self) -> Any:
+        """What has the four functions of `numba_filters`, or None to filter in plain PyTorch."""
+        return None
 
     def measure(self, p: Parameter, unscale: Tensor) -> Tensor:
         """(2, rows): each gradient row's squared norm, and the part to project out of it."""

@@ -6,7 +6,7 @@ number of threads. So a resumed run takes the same path.
 
 import math
 import threading
-from typing import cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -15,7 +15,7 @@ from llvmlite.binding import get_host_cpu_name
 from torch import Tensor
 from torch.backends import mkldnn
 
-from tempbench.sparse import numba_adam, numba_products, numba_screening
+from tempbench.sparse import numba_adam, numba_filters, numba_products, numba_screening
 from tempbench.sparse.codes import Codes
 from tempbench.sparse.kernels import BETA1, BETA2, MAX_NORM, Block, Kernels, Parameter
 from tempbench.sparse.numba_selection import Array, top_k
@@ -198,6 +198,9 @@ class NumbaKernels(Kernels, threading.local):
         if _crowded(codes, weight):
             return super().dots(codes, signal, weight, block)
         return cast(Tensor, _spread_tiles(codes, signal, None, block, weight))
+
+    def filters(self) -> Any:
+        return None if torch.is_autocast_enabled("cpu") else numba_filters
 
     def measure(self, p: Parameter, unscale: Tensor) -> Tensor:
         out = np.empty((2, len(p.grad)), f32)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tempbench.devices import tf32
 from tempbench.errors import InputError
 from tempbench.sparse.codes import Codes
 from tempbench.sparse.kernels import Block, kernels_for
@@ -203,9 +202,7 @@ def encode(
     Also returns the pre-activations (rows, watched) of the latents in `watch`, for AuxK.
     """
     watch = x.new_empty(0, dtype=torch.long) if watch is None else watch
-    # Evaluations spend their time in this product. Training has a precision of its own.
-    with tf32() if x.is_cuda and not torch.is_grad_enabled() else nullcontext():
-        values, watched, rows, indices = _Encode.apply(x, weight, bias, select, watch)
+    values, watched, rows, indices = _Encode.apply(x, weight, bias, select, watch)
     return Codes(rows, indices, values, (len(x), len(weight))), watched
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tempbench.activations.sampler import Picks, Sampler
-from tempbench.devices import DTYPES
+from tempbench.devices import DTYPES, default_device
 from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.errors import InputError
 from tempbench.shard import ALONE
@@ -141,7 +141,7 @@ def _trace(setup: Setup, positions: int) -> Footprint:
     training = replace(setup.training, precision="fp32", kernels="auto")
     tokens = training.steps * windows_in_step(setup, positions) * config.window
     noise, count = _Noise(config, positions, META), Allocations(density(setup))
-    with count, using(PLAIN if plain else ResultsOnly()):
+    with count, using(PLAIN if plain else ResultsOnly(default_device())):
         trainer = Trainer(_on_meta(setup), training, noise, META)
         state, small_state = count.alive, count.small_alive
         held_out = held_out_batch(noise, trainer.dictionary)

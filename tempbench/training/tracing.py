@@ -80,8 +80,32 @@ class Allocations(TorchDispatchMode):
         return result
 
 
+class _FilterResults:
+    """Stands for `numba_filters`."""
+
+    def forward(self, x: Tensor, directions: Tensor, filters: Tensor, _: Tensor) -> list[Tensor]:
+        windows = len(x) * (x.shape[1] - filters.shape[2] + 1)
+        projections = x.new_empty(len(directions), len(x) * x.shape[1])
+        return [projections, x.new_empty(windows, len(filters))]
+
+    def backward(self, x: Tensor, projections: Tensor, filters: Tensor, *_: object) -> Tensor:
+        return torch.empty_like(filters)
+
+    def decode(self, codes: Codes, directions: Tensor, taps: Tensor) -> Tensor:
+        return taps.new_empty(codes.n_rows, taps.shape[2], directions.shape[1])
+
+    def decode_backward(self, codes: Codes, _: Tensor, taps: Tensor, *__: Tensor) -> list[Tensor]:
+        return [torch.empty_like(codes.values), torch.empty_like(taps)]
+
+
 class ResultsOnly(Kernels):
-    """Stands for the compiled kernels, which allocate little but their results."""
+    """Stands for a device's compiled kernels, which allocate little but their results."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def filters(self) -> _FilterResults | None:
+        return _FilterResults() if self._device.type == "cpu" else None
 
     def largest(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return scores.new_empty(len(scores), k), scores.new_empty(len(scores), k, dtype=torch.long)
