@@ -107,7 +107,7 @@ def test_a_step_needs_no_float64_which_apples_gpu_lacks(tmp_path, arch):
 def test_a_gpu_convolves_in_tf32_only_if_the_user_allows_it(monkeypatch, chosen, expected):
     conv, seen = torch.backends.cudnn.conv, []
     before = conv.fp32_precision
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", chosen)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", Mock(fp32_precision=chosen))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(
         filters, "conv1d", lambda x, *_, **__: seen.append(conv.fp32_precision) or x
