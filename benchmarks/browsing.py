@@ -37,19 +37,23 @@ INSERT INTO {table} FROM repeated
 """
 
 
-def browse(browser: Browser, site: Path) -> tuple[float, float]:
-    """Return the seconds until a feature's page is shown, and until a search has been answered."""
-    page, start = browser.new_page(), time.perf_counter()
+def browse(browser: Browser, site: Path) -> tuple[float, float, float]:
+    """Return the seconds until a feature is shown, its CPU seconds, and those of a search."""
+    page = browser.new_page()
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
+    start = time.perf_counter()
     page.goto((site / "features.html").as_uri())
     page.wait_for_selector("#detail mark")
     opened = time.perf_counter() - start
+    metrics = {own["name"]: own["value"] for own in tools.send("Performance.getMetrics")["metrics"]}
     assert page.inner_text("#count").endswith(f"{FEATURES:,}")
     start = time.perf_counter()
     page.fill("#search", "the")
     page.wait_for_function("$('sort').value === 'relevance' && $('loaded').ariaBusy === 'false'")
     searched = time.perf_counter() - start
     page.close()
-    return opened, searched
+    return opened, metrics["ProcessTime"], searched
 
 
 def main(root: Path) -> None:
@@ -64,11 +68,12 @@ def main(root: Path) -> None:
         writing = time.process_time() - start
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
         times = [browse(browser, site) for _ in range(5)]
-        opened, searched = map(statistics.median, zip(*times, strict=True))
+        opened, cpu, searched = map(statistics.median, zip(*times, strict=True))
         stored = Path(scratch, database.FILE).stat().st_size / 1e6
         listed = (site / "data/features-1.js").stat().st_size / 1e6
         parts = sum(path.stat().st_size for path in site.glob("data/features-1-*.js")) / 1e6
-    print(f"{FEATURES:,} features open in {opened:.2f} s, and a search takes {searched:.2f} s.")
+    print(f"{FEATURES:,} features open in {opened:.2f} s, with {cpu:.2f} s of CPU in the page.")
+    print(f"A search takes {searched:.2f} s.")
     print(f"Database {stored:.0f} MB, list {listed:.0f} MB, details {parts:.0f} MB.")
     print(f"Writing the report took {writing:.0f} s of CPU.")
 

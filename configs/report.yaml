@@ -74,8 +74,8 @@ figures:
   sweep:
     - "{score} against {setting}"
     - >-
-      A dictionary that lacks the setting is a level line. A dashed line is a per-token dictionary
-      with its best pooling on the test split, and grey lines are controls that need no dictionary.
+      A dictionary that does not vary the setting is a level line. A dashed line is a per-token
+      dictionary with its best pooling on the test split, and grey lines are controls that need none.
 
 architectures:
   topk: The TopK SAE, which reads one token.

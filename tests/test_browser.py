@@ -233,6 +233,14 @@ def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, ro
     expect_open(page, near[0]["neighbour"])
 
 
+def test_the_list_shows_the_token_that_drives_a_long_window(page):
+    page.goto("features.html")
+    data = {"about": {"window_size": 32}, "texts": [[f" {n}" for n in range(40)]]}
+    window = {"sequence": 0, "start": 4, "shares": [1] * 20 + [-69] + [1] * 11}
+    shown = page.evaluate("([d, w]) => excerpt(d, w, 1, 4).textContent", [data, window])
+    assert shown == "… 22 23 24 25"
+
+
 def test_search_ranks_by_relevance_and_a_number_opens_its_feature(page, sql):
     page.goto("features.html#run=sae")
     page.fill("#search", "BIRD")

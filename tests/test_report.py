@@ -16,6 +16,7 @@ from stages.report.export import to_latex
 from stages.report.leaderboards import leaderboards
 from stages.table import Marked, Table
 from store import Store
+from tempbench.shipped import shipped
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +143,7 @@ def test_each_swept_setting_has_a_figure_with_its_rivals_as_lines(report):
     assert "left out: txc-pro window=4" in texts(figure)
     [figure] = [own for name, own in figures.items() if name.startswith("sweep-k_pos-tokens-tie")]
     colours = {line.get_label(): line.get_color() for line in figure.axes[0].lines}
-    assert colours["txc-base window=2"] != colours["txc-base window=4"]
+    assert colours["txc-base window=2 k_pos=2"] != colours["txc-base window=4 k_pos=2"]
     [figure] = [own for name, own in figures.items() if "sweep-cache-n_parents" in name]
     lines = {line.get_label(): line for line in figure.axes[0].lines}
     assert lines["tsae"].get_xydata() == pytest.approx(np.array([[2, 0.54], [5, 0.6]]))
@@ -155,8 +156,15 @@ def test_figures_keep_smoke_runs_beside_imports_and_tell_seeds_apart(report):
     figures["figure-3"].draw_without_rendering()
     assert bars.get_position().width * figures["figure-3"].get_figwidth() > 4
     assert [axes.get_title()[:8] for axes in figures["figure-2"].axes] == ["Best var", "Coupling"]
+    assert min(np.ptp(axes.get_xlim()) for axes in figures["figure-1c"].axes) > 0.099
     lines = figures["figure-13-text"].axes[0].lines
     assert len({(line.get_color(), line.get_marker()) for line in lines}) == len(lines) == 13
+
+
+def test_every_architecture_is_explained_and_has_a_look_of_its_own():
+    archs = shipped("locked_archs")
+    assert set(archs) <= set(shipped("report")["architectures"])
+    assert len({(own["colour"], own["marker"]) for own in archs.values()}) == len(archs)
 
 
 def test_an_empty_store_and_a_missing_figure_still_give_a_page(report, chromium, cli, tmp_path):

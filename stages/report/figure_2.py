@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from stages.report import figures
-from stages.report.figures import CONTROL_COLOUR, Parts, Plot, drawable, whisker
+from stages.report.figures import CONTROL_COLOUR, Parts, Plot, drawable, whisker, wrapped
 from stages.report.variants import Row, variants_of
 
 SUITES = ("denoising", "coupling")
@@ -60,8 +60,9 @@ def _bars(axes: Axes, denoising: list[Row], coupling: list[Row]) -> None:
                 label, dashes = _CONTROLS[control]
                 ends = left - 0.5, right + 0.5
                 axes.plot(ends, (value, value), ls=dashes, color=CONTROL_COLOUR, label=label)
-        size = "{steps:,} steps, d_sae {d_sae}".format(**trained[0]) if trained else ""
-        ticks[(left + right) / 2] = f"{name}\n{drawable(rows[0]['data'])}\n{size}"
+        size = "{steps:,} steps\nd_sae {d_sae}".format(**trained[0]) if trained else ""
+        data = wrapped(drawable(rows[0]["data"]), 22)
+        ticks[(left + right) / 2] = f"{name}\n{data}\n{size}"
         left = right + 2
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set(ylim=(0, 1.03), ylabel="global recovery", title="Best variant of each architecture")
@@ -82,7 +83,8 @@ def _traces(axes: Axes, rows: list[Row]) -> None:
     if (controls := _controls(rows, "r_global")).keys() >= {"emissions", "bayes"}:
         label, slope = "floor: no denoising", controls["emissions"]
         axes.axline((0, 0), slope=slope, color=CONTROL_COLOUR, linewidth=0.8, label=label)
-        axes.axhline(controls["bayes"], color=CONTROL_COLOUR, linestyle="--")
+        label, dashes = _CONTROLS["bayes"]
+        axes.axhline(controls["bayes"], color=CONTROL_COLOUR, ls=dashes, label=label)
     axes.set_title("Denoising: the matched latent")
     axes.set(xlabel="correlation with firings (r local)", ylabel="with hidden states (r global)")
 
@@ -114,7 +116,7 @@ def _figure(rows: list[Row]) -> Figure:
     lines = list({line.get_label(): line for line in labelled}.values())
     seeds = sorted({row["seeds"] for row in rows if row["variant"]})
     count = " to ".join(map(str, dict.fromkeys([seeds[0], seeds[-1]])))
-    title = f"Means over {count} seed(s); whiskers span the seeds"
+    title = "One seed" if seeds == [1] else f"Means over {count} seeds, with their range"
     figure.legend(handles=marks + lines, loc="outside lower center", ncols=columns, title=title)
     return figure
 

@@ -15,6 +15,7 @@ from stages.report.variants import Row, Style, poor_run_notes, variants_of
 from stages.table import Table, visible
 
 STYLE: dict[Any, Any] = {
+    "axes.formatter.useoffset": False,
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,

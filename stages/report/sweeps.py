@@ -79,7 +79,8 @@ def _lines(rows: Sequence[Row], without: Sequence[str]) -> dict[tuple[str, str],
         own = row["dictionary"]
         name = "" if own is None else " ".join([own.label, *_words(own, without)])
         if own and row["x"] is None and not set(without) & set(own.named_by):
-            name = own.name
+            fixed = {n: own.options[n] for n in without[:1] if n in own.options}
+            name = " ".join([own.name, *as_words(fixed)])
         # The best way to pool may change along a line.
         control = "best pooling" if own and row["control"] else row["control"]
         lines[name, control or ""].append(row)

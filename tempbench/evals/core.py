@@ -29,14 +29,19 @@ DESCRIPTION = Description(
     "model's prediction survives when its reconstruction takes their place.",
     metrics={
         "fvu": Metric("The fraction of variance that the reconstruction misses.", "lower"),
-        "fvu_inliers": Metric("fvu over the windows that hold no outlier token.", "lower"),
+        "fvu_inliers": Metric(
+            "The fraction of variance missed, over the windows that hold no outlier token.", "lower"
+        ),
         "l0": Metric("Active latents for each position.", "neither"),
         "l0_novel": Metric("Active latents in TFA's novel code, for each position.", "neither"),
         "dead_fraction": Metric("The share of latents that fire on no held-out window.", "lower"),
         "ce_clean": Metric("The model's own next-token loss.", "neither"),
         "ce_spliced": Metric("The loss with the reconstruction spliced in.", "lower"),
         "ce_ablated": Metric("The loss with the layer's output set to zero.", "neither"),
-        "ce_recovered": Metric("The share of the loss from zeroing that the splice wins back."),
+        "ce_recovered": Metric(
+            "How much of the model's next-token loss the reconstruction wins back, from 0 with "
+            "the layer zeroed to 1 with it intact."
+        ),
         "kl": Metric("KL divergence from the model's predictions to the spliced ones.", "lower"),
         "stability": Metric("The share of live atoms that another seed also finds, one to one."),
     },

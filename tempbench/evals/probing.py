@@ -36,7 +36,9 @@ DESCRIPTION = Description(
     about="How well a linear probe on a few features tells a text's label.",
     metrics={
         "auc": Metric("Held-out ROC-AUC of an L1 logistic probe on the given number of features."),
-        "auc_bar": Metric("The mean of auc over 5 to 640 features, on a log scale (equation 1)."),
+        "auc_bar": Metric(
+            "A probe's held-out ROC-AUC, averaged over 5 to 640 features on a log scale."
+        ),
     },
     columns=[
         Column("auc_bar"),

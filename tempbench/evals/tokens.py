@@ -18,7 +18,7 @@ from tempbench.metrics.probes import roc_auc
 
 METRICS = {
     "pr_auc": Metric("The average precision of a ridge probe on the code."),
-    "auc": Metric("ROC-AUC of the same probe."),
+    "auc": Metric("The ROC-AUC of a ridge probe on the code."),
 }
 CONTROLS = {
     "prior": "A constant guess. Its pr_auc is the label's frequency.",

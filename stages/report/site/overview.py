@@ -31,6 +31,8 @@ from tempbench.evals.description import Column, Description
 
 MOST_SETS = 6
 """The most datasets and settings to show for one task. Its suite's page has the rest."""
+NARROWEST_AXIS = 0.1
+"""An axis that fitted the scores more closely would draw a tie as a wide lead."""
 
 
 class Standing(NamedTuple):
@@ -144,6 +146,9 @@ def _panel(axes: Axes, standing: Standing) -> None:
     axes.set_yticks(range(len(names)), names, size=8)
     axes.grid(axis="y", color="#EEEEEE")
     axes.set(axisbelow=True, ylim=(len(standing.ranking) - 0.5, -0.5), xmargin=0.1)
+    low, high = axes.get_xlim()
+    if (spare := (NARROWEST_AXIS - (high - low)) / 2) > 0:
+        axes.set_xlim(low - spare, high + spare)
     axes.locator_params("x", nbins=4)
     better = standing.board.metric(standing.column).better
     good = "" if better == "neither" else f"; {better} is better"

@@ -58,7 +58,8 @@ def _sweeps(rows: list[Row]) -> Figure:
         for (feature, alpha), (marker, shade) in marks:
             alphas, align = _curve(own, feature, "align")
             axes.plot(alpha, align[alphas == alpha][0], marker, color=shade)
-        axes.set_xscale("symlog", linthresh=10)
+        if any(abs(row["magnitude"]) > 10 for row in own):
+            axes.set_xscale("symlog", linthresh=10)
         axes.xaxis.set_major_formatter("{x:g}")
         name = fill(run.label, 36) + ("" if first["control"] else f"\ntop finalist {top}")
         axes.set(title=name, xlabel="α", ylabel="mean score", ylim=(-3, 103))

@@ -89,8 +89,9 @@ function excerpt({ about, texts }, { sequence, start, shares }, reach = CONTEXT,
   const largest = Math.max(1, ...sizes);
   const marks = parts.map(({ text, share }) => shaded(text, share, largest));
   if (marks.length > most) {
-    const stop = Math.max(most, Math.min(marks.length, sizes.lastIndexOf(Math.max(...sizes)) + 3));
-    return make("bdi", { class: "excerpt" }, "…", make("mark", {}, marks.slice(stop - most, stop)));
+    // A narrow list cuts off the end, so the strongest token comes early.
+    const first = Math.max(0, sizes.lastIndexOf(Math.max(...sizes)) - 2);
+    return make("bdi", { class: "excerpt" }, "…", make("mark", {}, marks.slice(first, first + most)));
   }
   const context = (from, to) => tokens.slice(Math.max(0, from), to).filter(Boolean).map((text) => token(text));
   const [before, after] = [context(start - reach, start), context(end, end + reach)];
