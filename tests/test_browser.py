@@ -146,7 +146,9 @@ def test_detection_scores_are_what_the_rule_earns_and_reach_the_leaderboard(root
         scores["detection_gain_low", None] <= own - control <= scores["detection_gain_high", None]
     )
     assert scores["tested", None] + scores["untested", None] == EXPLAINED
-    assert "control: other_explanation" in str(tempbench.Bench(root / "store").report()[:3])
+    tables = tempbench.Bench(root / "store").report()[:3]
+    [shown] = [table for table in tables if table.title.endswith("; by detection")]
+    assert "control: other_explanation" in str(shown)
 
 
 @pytest.mark.slow

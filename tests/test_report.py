@@ -65,6 +65,7 @@ def test_the_overview_gives_the_answer_on_a_phones_first_screen(report, chromium
             "Failed runs, which the means leave out: 1 of txc-base window=4"
         )
         expect(tie).to_contain_text("Pooling is enough. That holds for each of 2 dictionaries")
+        expect(tie).to_contain_text("That rival is topk k_pos=2, pooled.")
         expect(tie).to_contain_text("Smoke runs that are left out: txc-pro window=4.")
         expect(alone).to_contain_text("Undecided. txc-base window=2 has no rival.")
         expect(alone).to_contain_text("repeat this evaluation without naming runs")
@@ -180,6 +181,12 @@ def test_an_empty_store_and_a_missing_figure_still_give_a_page(report, chromium,
     expect(page.locator("#answer")).to_contain_text("1 of 5 comparisons")
     expect(page.get_by_alt_text("Figure 1c: Each architecture on each task")).to_be_visible()
     page.close()
+
+
+def test_a_table_that_latex_splits_names_each_row_in_both_parts():
+    rows = [["txc", task, *[0.125] * 20] for task in ("quotes", "brackets")]
+    source = to_latex(Table(["dictionary", "task", *(f"score{n}" for n in range(20))], rows))
+    assert source.count("txc & quotes & 0.125") == source.count(r"\begin{tabular}") > 1
 
 
 def test_latex_tables_fit_the_text_width_whatever_they_hold(report, tmp_path):

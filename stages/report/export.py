@@ -99,13 +99,17 @@ def _column(cells: Sequence[Any]) -> _Column:
 
 
 def _blocks(columns: Sequence[_Column]) -> Iterator[list[_Column]]:
-    """Split columns that cannot stand side by side. Each block starts with the rows' names."""
-    names, *rest = columns
-    block = [names]
-    for column in rest:
-        if len(block) > 1 and sum(c.least + _GAP for c in (*block, column)) > TEXT_WIDTH + _GAP:
+    """Split columns that cannot stand side by side. Each block starts with the rows' names.
+
+    Where the first column repeats a name, the second is a part of it.
+    """
+    repeats = len(set(map(cell_text, columns[0].cells))) < len(columns[0].cells)
+    count = 2 if repeats and sum(c.least + _GAP for c in columns[:2]) < TEXT_WIDTH / 2 else 1
+    block = list(columns[:count])
+    for column in columns[count:]:
+        if len(block) > count and sum(c.least + _GAP for c in (*block, column)) > TEXT_WIDTH + _GAP:
             yield block
-            block = [names]
+            block = list(columns[:count])
         block.append(column)
     yield block
 
@@ -170,6 +174,7 @@ def to_latex(table: Table) -> str:
         caption, end = (title, "") if number == 1 else (f"{title}, continued", f"-{number}")
         start = [
             r"\begin{table}",
+            r"\setlength{\belowcaptionskip}{4pt}",
             rf"\sloppy\caption{{{_latex(caption, _WIDEST)}}}",
             rf"\label{{tab:{label}{end}}}",
             rf"\centering\fontsize{{8}}{{{_LINE}}}\selectfont",

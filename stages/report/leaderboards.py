@@ -222,6 +222,17 @@ def _ranking(board: Leaderboard, l0: Mapping[str, float | None]) -> Table:
     )
 
 
+def _tell_apart(boards: Sequence[Leaderboard]) -> None:
+    """Add its headline to the title of each ranking that shares a title with other scores."""
+    headlines = defaultdict(set)
+    for board in boards:
+        headlines[board.tables[0].title].add(board.columns[0])
+    for board in boards:
+        if len(headlines[(ranking := board.tables[0]).title]) > 1:
+            title = f"{ranking.title}; by {board.columns[0].heading}"
+            board.tables[0] = replace(ranking, title=title)
+
+
 def each_leaderboard(
     variants: Variants, described: Sequence[Description], protocols: Collection[str] | None = None
 ) -> list[Leaderboard]:
@@ -263,6 +274,7 @@ def each_leaderboard(
                 comparisons.difference_table(description, board.differences, board.name)
             )
         boards.append(board)
+    _tell_apart(boards)
     if protocols is None:
         comparisons.record(variants.store, [row for own in boards for row in own.differences])
     return boards

@@ -91,8 +91,10 @@ LIMIT {len(shown)}
     return replace(table, name=f"{name}-verdicts", sql=sql, meanings=known)
 
 
-def _in_prose(rival: str) -> str:
-    return rival.replace(f", {BEST} (chosen for each task)", ", pooled as suits each task")
+def rival_in_prose(row: Row) -> str:
+    rival: str = row["rival"] or ""
+    ways = ": alone, pooled or concatenated, as suits each task"
+    return rival.replace(f", {BEST} (chosen for each task)", ways)
 
 
 def finding(row: Row, is_verdict: bool = True) -> str:
@@ -116,7 +118,7 @@ def finding(row: Row, is_verdict: bool = True) -> str:
     rival = "its best rival" if is_verdict else row["rival"]
     said = f"{name} is {abs(row['difference']):.3f} {side} {rival} in {_heading(row)}"
     said += f" ({'; '.join(parts)})."
-    return f"{said} That rival is {_in_prose(row['rival'])}." if is_verdict else said
+    return f"{said} That rival is {rival_in_prose(row)}." if is_verdict else said
 
 
 def sentence(row: Row, with_cache: bool = False) -> str:

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +19,7 @@ from stages.report.features import TABLE_1
 from stages.report.figure_2 import FIGURE_2
 from stages.report.figure_13 import FIGURE_13
 from stages.report.figures import STYLE, Plot
-from stages.report.leaderboards import each_leaderboard, scores_sql
+from stages.report.leaderboards import Leaderboard, each_leaderboard, scores_sql
 from stages.report.poor_runs import POOR_RUNS_SQL, poor_runs_table
 from stages.report.site import answers, browsers, overview, runs
 from stages.report.site.exhibits import Exhibits
@@ -41,6 +42,12 @@ Page = dict[str, Any]
 def _table_1(rows: list[Row]) -> Table:
     named = (row | {"dictionary": row["dictionary"].name} for row in rows)
     return table_of([{n: row[n] for n in row if n != "variant"} for row in named], TABLE_1.title)
+
+
+def _tables(board: Leaderboard) -> list[Table]:
+    """Return a leaderboard's tables. Each has its own file, so each says what was measured."""
+    ranking, *rest = board.tables
+    return [ranking, *(replace(own, notes=[*own.notes, f"{ranking.title}."]) for own in rest)]
 
 
 PLOTS = [
@@ -107,7 +114,7 @@ class _Draft:
             described = [d for d in self.described if d.name == suite]
             boards = [own for own in self.boards if own.description.name == suite]
             swept = [e for sweep in sweeps(self.store, boards) for e in self.exhibits.sweep(sweep)]
-            tables = [e for own in boards for t in own.tables for e in self.exhibits.table(t)]
+            tables = [e for own in boards for t in _tables(own) for e in self.exhibits.table(t)]
             figures = [e for plot, own in drawn if suite in plot.suites for e in own]
             page = {
                 "title": described[0].title,

@@ -23,7 +23,7 @@ from stages.report.leaderboards import Leaderboard, measured_on
 from stages.report.links import literal
 from stages.report.meanings import Meanings
 from stages.report.variants import Row, Variants
-from stages.report.verdicts import finding, rival_controls
+from stages.report.verdicts import finding, rival_controls, rival_in_prose
 from tempbench.evals.description import Column
 from tempbench.metrics.verdict import ENOUGH_SEEDS, MARGIN
 
@@ -134,10 +134,10 @@ def _of_verdicts(rows: Sequence[Row]) -> tuple[str, str]:
     """Return the headline and the sentence for one leaderboard's verdicts."""
     if len(rows) == 1:
         return rows[0]["answer"].capitalize(), finding(rows[0])
-    count, span = (
-        f"{len(rows)} dictionaries that read several tokens",
-        _span(rows, "the best rival"),
-    )
+    count = f"{len(rows)} dictionaries that read several tokens"
+    span = _span(rows, "the best rival")
+    if len(rivals := {rival_in_prose(row) for row in rows}) == 1 and all(rivals):
+        span += f" That rival is {rivals.pop()}."
     if len({row["answer"] for row in rows}) == 1:
         return rows[0]["answer"].capitalize(), f"That holds for each of {count}. {span}"
     sentence = f"Of {count}, {_counted(rows, 'for')}. {span}"
@@ -190,7 +190,7 @@ def answer(board: Leaderboard, variants: Variants) -> Answer:
     known = meanings.of_columns(board.description, [column])
     if board.verdicts:
         headline, sentence = _of_verdicts(rows)
-        known |= rival_controls(board.description, rows)
+        known |= rival_controls(board.description, [{"rival": rival_in_prose(r)} for r in rows])
         advised = (row for row in rows if row["advice"])
         notes = [f"{row['dictionary'].name}: {row['advice']}" for row in advised]
     else:
