@@ -33,7 +33,7 @@ CASES: dict[str, tuple[str, list[str], dict[str, Any]]] = {
     "txc-base, AuxK": ("train", ["txc-base"], STEPS | {"d_sae": 8192, "dead_threshold": 6000}),
     "txc-pro": ("train", ["txc-pro"], STEPS),
     "txc-conv": ("train", ["txc-conv"], STEPS | {"d_sae": 16384, "window": 8}),
-    "topk, 300 steps": ("train", ["topk"], {"steps": 300, "cache": "stored", "d_sae": 2048}),
+    "topk, 1,000 steps": ("train", ["topk"], {"steps": 1000, "cache": "stored", "d_sae": 2048}),
     "streamed sweep": ("train", ["topk,txc-base"], STEPS | {"cache": "stream"}),
     "eval core": ("eval", ["core", "txc"], {"sequences": 10}),
     "eval features": ("eval", ["features", "txc"], {"sequences": 40}),

@@ -56,9 +56,11 @@ def inputs(kind):
 KINDS = "normal,large mean,massive columns,massive entry,heavy tails,few positive,none positive"
 
 
+@pytest.mark.parametrize("on_avx2", [False, True] if "+avx2" in FEATURES else [False])
 @pytest.mark.parametrize("whole_batch", [False, True])
 @pytest.mark.parametrize("kind", [*KINDS.split(","), "zeros", "tiny", "near ties"])
-def test_screening_keeps_what_the_float64_product_keeps(kind, whole_batch):
+def test_screening_keeps_what_the_float64_product_keeps(kind, whole_batch, on_avx2, monkeypatch):
+    monkeypatch.setattr(numba_screening, "ON_AVX2", on_avx2)
     x, weight, bias = inputs(kind)
     pre = x.double() @ weight.double().T + bias
     scores = pre.view(1, -1) if whole_batch else pre

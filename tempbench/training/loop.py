@@ -21,6 +21,7 @@ from tempbench.metrics.reconstruction import Unexplained
 from tempbench.training.trainer import Trainer, is_toy
 
 HELD_OUT_WINDOWS, HELD_OUT_SEQUENCES = 1024, 16
+SCORED_FLOATS = 1 << 18
 
 
 class Point(NamedTuple):
@@ -67,7 +68,12 @@ def held_out_scores(dictionary: Dictionary, batch: Batch) -> tuple[float, float]
         codes = dictionary.encode(batch.x)
     else:
         codes, reconstruction, _ = dictionary.reconstruct(batch.x)
-        unexplained.add(dictionary.windows(batch.x)[real], reconstruction[real])
+        windows = dictionary.windows(batch.x)
+        # In float64 and all at once, this would take more memory than a step.
+        size = max(1, SCORED_FLOATS // windows[0].numel())
+        parts = (t.split(size) for t in (windows, reconstruction, real))
+        for x, x_hat, kept in zip(*parts, strict=True):
+            unexplained.add(x[kept], x_hat[kept])
     active = dictionary.shard.sum(real.flatten()[codes.rows].sum())
     return unexplained.fraction(), (active / real.sum() / dictionary.config.slots).item()
 
