@@ -103,7 +103,14 @@ def test_gemma_scope_by_its_formula_and_its_path(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arch", "to"), [("txc-base", "sparsify"), ("tsae", "saelens"), ("mlc", "saelens")]
+    ("arch", "to"),
+    [
+        ("txc-conv", "sparsify"),
+        ("matryoshka", "saelens"),
+        ("tsae", "saelens"),
+        ("mlc", "saelens"),
+        ("txc-base", "sparsify"),
+    ],
 )
 def test_a_run_that_goes_out_and_comes_back_scores_the_same(cached, tmp_path, arch, to):
     cached("train", arch, *QUICK, "--name", "own")

@@ -20,6 +20,8 @@ OURS = {
     "txc-base": ("crosscoder", {"window": 3}),
     "mlc": ("crosscoder", {"n_layers": 3, "layer": 1}),
     "txc-pro": ("txc-pro", {"window": 5}),
+    "txc-conv": ("txc-conv", {"window": 6}),
+    "matryoshka": ("crosscoder", {"selection": "batch-topk", "groups": (0.25, 1.0)}),
     "tsae": ("tsae", {}),
     "tfa": ("tfa", {}),
 }
@@ -38,7 +40,7 @@ def ours(name):
     dictionary = scrambled(
         build(FAMILIES[family].config(d_in=D, d_sae=LATENTS, k_pos=2, **settings))
     )
-    if name == "tsae":
+    if name in ("tsae", "matryoshka"):
         dictionary.steps += 1
         dictionary.threshold += 1.5
     if name == "tfa":
@@ -71,7 +73,7 @@ def test_saelens_loads_ours(tmp_path, name):
     assert_same(dictionary, in_saelens, sae_lens.SAE.load_from_disk(tmp_path))
 
 
-@pytest.mark.parametrize("name", ["topk", "txc-base", "mlc", "txc-pro"])
+@pytest.mark.parametrize("name", ["topk", "txc-base", "mlc", "txc-pro", "txc-conv"])
 def test_sparsify_loads_ours(tmp_path, name):
     formats.write(dictionary := ours(name), "sparsify", tmp_path)
     assert_same(dictionary, in_sparsify, sparsify.SparseCoder.load_from_disk(tmp_path))

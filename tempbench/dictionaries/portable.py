@@ -18,6 +18,7 @@ from tempbench.dictionaries.base import (
 from tempbench.dictionaries.crosscoder import Crosscoder
 from tempbench.dictionaries.linear import LinearDictionary
 from tempbench.dictionaries.tsae import TSAE
+from tempbench.dictionaries.txc_conv import TXCConv
 from tempbench.dictionaries.txc_pro import TXCPro
 from tempbench.errors import InputError, require
 from tempbench.sparse import Codes, selection
@@ -115,17 +116,26 @@ def as_portable(dictionary: Dictionary, tool: str) -> Portable:
     if isinstance(dictionary, Portable):
         return dictionary
     # A user's subclass of Crosscoder may select its latents in any way.
-    if not isinstance(dictionary, Crosscoder) or type(dictionary) not in (Crosscoder, TSAE, TXCPro):
+    ours = type(dictionary) in (Crosscoder, TSAE, TXCPro, TXCConv)
+    if not (ours and isinstance(dictionary, Crosscoder | TXCConv)):
         raise InputError(
             f"{tool} selects latents once, from one linear map of its input. A "
             f"{type(dictionary).__name__} dictionary does not, so its codes would change. Load it "
             "with tempbench.load_dictionary instead."
         )
-    c = dictionary.config
-    thresholded = c.selection == "batch-topk" and dictionary.steps > 0
+    c, learned = dictionary.config, {}
+    if (
+        isinstance(dictionary, Crosscoder)
+        and dictionary.config.selection == "batch-topk"
+        and dictionary.steps > 0
+    ):
+        learned["threshold"] = dictionary.threshold
+    sizes = {name: getattr(c, name) for name in DictionaryConfig.__dataclass_fields__}
+    if isinstance(dictionary, TXCConv):  # its budget is not k_pos for every slot
+        sizes |= {"k_pos": None, "k_win": c.budget}
     config = PortableConfig(
-        **{name: getattr(c, name) for name in DictionaryConfig.__dataclass_fields__},
-        selection="threshold" if thresholded else "topk",
+        **sizes,
+        selection="threshold" if learned else "topk",
         subtract_bias=c.subtract_bias,
     )
     return portable(
@@ -133,6 +143,6 @@ def as_portable(dictionary: Dictionary, tool: str) -> Portable:
         W_enc=dictionary.encoder_rows(),
         W_dec=dictionary.slabs().flatten(1),
         b_enc=dictionary.b_enc.detach(),
-        b_dec=dictionary.b_dec.detach().flatten(),
-        threshold=dictionary.threshold,
+        b_dec=dictionary.b_dec.detach().expand(c.slots, -1).flatten(),
+        **learned,
     )
