@@ -66,7 +66,6 @@ class Dense:
             return 0.0
         half = self.c.d_in // 2
         aux_k = self.c.aux_k or (half if self.family == "tsae" else min(512, half))
-        pre = pre - pre.mean(0).detach() if self.c.aux_centred else pre
         estimate = self.decode(top(pre.relu() * dead, min(aux_k, int(dead.sum()))), at)
         r = residual.detach()
         error = squared_error(r - (estimate if seen is None else estimate[seen]))
@@ -112,13 +111,14 @@ class Dense:
 
     def txc_pro(self, x: Tensor, generator: Generator) -> Tensor:
         c, h = self.c, max(1, int(self.c.high_fraction * self.c.d_sae))
-        start = torch.randint(c.window - c.t_sample + 1, (len(x),), generator=generator)[:, None]
+        t = c.t_sample or c.window
+        start = torch.randint(c.window - t + 1, (len(x),), generator=generator)[:, None]
         slot = torch.arange(c.window)
-        seen = ((slot >= start) & (slot < start + c.t_sample)).to(x.device)
+        seen = ((slot >= start) & (slot < start + t)).to(x.device)
         total = x.new_zeros(())
         for shift in (0, *c.shifts):
             window = x[:, shift : shift + c.window]
-            k = -(-c.k_win * c.t_sample // c.window) if c.k_win else c.k_pos * c.t_sample
+            k = -(-c.k_win * t // c.window) if c.k_win else c.k_pos * t
             pre, z = self.encode(window, k, seen=seen)
             residual, first = (window - self.w["b_dec"])[seen], 0
             for last in (int(share * c.d_sae) for share in c.groups):
@@ -127,7 +127,7 @@ class Dense:
             high = normalize(z[:, :h], eps=1e-8)
             if shift == 0:
                 anchor = high
-                total = total + self.aux(pre, z, residual, len(x) * c.t_sample, seen=seen)
+                total = total + self.aux(pre, z, residual, len(x) * t, seen=seen)
             else:
                 total = total + both_ways(anchor @ high.T) / (1 + shift)
         return total

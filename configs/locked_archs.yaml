@@ -75,7 +75,7 @@ sae-arditi:
   colour: "#332288"
   marker: "h"
   family: crosscoder
-  fixed: {window: 1, n_layers: 1, plain: true, aux_weight: 0.0, aux_k: null, aux_centred: false, groups: [1.0]}
+  fixed: {window: 1, n_layers: 1, plain: true, aux_weight: 0.0, aux_k: null, groups: [1.0]}
   defaults: {subtract_bias: true, d_sae: 32768, k_pos: 128}
   toy: {d_sae: 40, k_pos: 20}
 

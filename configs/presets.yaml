@@ -9,5 +9,10 @@ tuned:
     subtract_bias: true
     clip_norm: 2.0
     lr_decay: 0.2
+  architectures:
+    txc-pro: {t_sample: ~}  # train on the whole window, as inference reads it
+    # A threshold learned on clipped tokens lets hundreds of latents through on an outlier.
+    matryoshka: {clip_norm: 0.0}
+    tsae: {clip_norm: 0.0}
   toy:
     clip_norm: 0.0

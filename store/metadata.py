@@ -102,6 +102,8 @@ class RunMetadata(Metadata):
     options: dict[str, str] = field(default_factory=dict)
     """The settings that tables show beside its architecture."""
     smoke: bool = False
+    k_win: int | None = None
+    """The budget of a whole window."""
     nmse: float | None = None
     l0: float | None = None
     dead: int | None = None

@@ -39,12 +39,13 @@ CASES = {
     ),
     "k_win-pro": ("txc-pro", {"window": 6, "t_sample": 3, "k_pos": None, "k_win": 5}),
     "weighted-pro": ("txc-pro", {"window": 2, "t_sample": 2, "reconstruction_weight": 2.0}),
+    "txc-pro-whole": ("txc-pro", {"window": 3, "t_sample": None}),
     "matryoshka": (
         "crosscoder",
         {"subtract_bias": True, "selection": "batch-topk", "groups": (0.1, 0.4, 1.0), **DYING},
     ),
-    "centred-auxk": ("crosscoder", {"window": 2, "aux_centred": True, "tied_init": False, **DYING}),
-    "txc-conv": ("txc-conv", {"window": 7, "stretch": 5, "aux_centred": True, **DYING}),
+    "untied": ("crosscoder", {"window": 2, "tied_init": False, **DYING}),
+    "txc-conv": ("txc-conv", {"window": 7, "stretch": 5, **DYING}),
     "txc-conv-short": (
         "txc-conv",
         {"window": 3, "rank": 3, "k_pos": None, "k_win": 2, "subtract_bias": False},

@@ -27,7 +27,7 @@ from tempbench_cli.app import main
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 USUAL = "cache=tiny k_pos=2 d_sae=47 steps=20 batch_size=16 lr=3e-3 warmup_steps=3 eval_every=5"
 CASES = [
-    "arch=topk k_pos=1 dead_threshold=48 aux_k=3 aux_centred=true tied_init=false",
+    "arch=topk k_pos=1 dead_threshold=48 aux_k=3 tied_init=false",
     "arch=matryoshka dead_threshold=64 aux_k=2",
     "arch=mlc k_pos=4",  # more active latents than one of three processes holds
     "arch=txc-base k_pos=1 window=2 resample_every=7 d_sae=301 selection=batch-topk",

@@ -46,7 +46,7 @@ def weights_after(trainer, steps):
 def test_a_restored_trainer_continues_bit_for_bit(cache, tmp_path, arch):
     settings = {} if "tfa" in arch else {"dead_threshold": 40, "resample_every": 7}
     if arch == "txc-conv":
-        settings = {"dead_threshold": 40, "aux_centred": True}
+        settings = {"dead_threshold": 40}
     settings |= {"steps": 10, "lr_decay": 0.7}
     settings |= {"mlc": {"n_layers": 1}, "fp16": {"precision": "fp16"}}.get(arch, {})
     whole, first, second = (
@@ -72,7 +72,6 @@ def test_a_restored_trainer_continues_bit_for_bit(cache, tmp_path, arch):
         ("tfa", "positions=true"),
         *[("topk", s) for s in ("tied_init=false", "clip_norm=1.1", "preset=tuned")],
         *[("txc-conv", s) for s in ("rank=1", "stretch=3", "subtract_bias=false")],
-        ("txc-base", "aux_centred=true"),
         ("txc-pro", "reconstruction_weight=2"),
         ("matryoshka", "groups=0.5,1"),
     ],

@@ -12,7 +12,7 @@ steps:
       batch_size: 256
       lr: 3.0e-3
       warmup_steps: 50
-      lr_decay: 0.2
+      preset: tuned
       aux_weight: 0
       seed: [1, 2, 3]
   - eval: {suite: order}
@@ -25,6 +25,7 @@ steps:
       batch_size: 256
       lr: 1.0e-3
       warmup_steps: 100
+      preset: tuned
   - eval: {suite: core, sequences: 20}
   - eval: {suite: features, sequences: 100}
   - eval: {suite: tokens}

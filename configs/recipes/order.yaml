@@ -1,7 +1,7 @@
 description: Three benches where no single token tells the label, in minutes on a CPU, with no download.
 parameters: {seeds: [1, 2, 3], out: tempbench-report}
 steps:
-  # Each bench has a TopK SAE of budget k, a TXC of the same budget, and a TXC of k for each token.
+  # Each bench has a TopK SAE of budget k, both TXCs with that budget, and a TXC-base of k a token.
   - cache: {model: tones}
   - train: &run
       arch: topk
@@ -15,13 +15,16 @@ steps:
       aux_weight: 0
       seed: "${seeds}"
   - train: {<<: *run, arch: txc-base, window: 4, k_win: [2, 8]}
+  - train: {<<: *run, arch: txc-conv, window: 4}
   - eval: &eval {suite: order, first_position: 8}
   - cache: {model: switches}
   - train: {<<: *run, k_win: 1}
   - train: {<<: *run, arch: txc-base, window: 2, k_win: [1, 2]}
+  - train: {<<: *run, arch: txc-conv, window: 2, k_win: 1}
   - eval: *eval
   - cache: {model: motifs}
   - train: *run
   - train: {<<: *run, arch: txc-base, window: 3, k_win: [2, 6]}
+  - train: {<<: *run, arch: txc-conv, window: 3}
   - eval: *eval
   - report: {out: "${out}"}

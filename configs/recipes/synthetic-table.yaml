@@ -10,10 +10,12 @@ steps:
   - eval: {suite: denoising}
   - cache: {model: coupling, n_parents: 10}
   - train: {arch: [topk, stacked, tsae, tfa-pos, txc-base], k_pos: [1, 5], steps: 8000}
-  - train: {arch: txc-pro, window: 2, t_sample: 2, k_pos: [1, 5], steps: 8000, batch_size: 256}
+  - train: &pro {arch: txc-pro, window: 2, t_sample: 2, k_pos: [1, 5], steps: 8000, batch_size: 256}
+  - train: {<<: *pro, k_pos: 5, reconstruction_weight: 2, seed: [1, 2, 42]}
   - train: {arch: topk, k_pos: 8, steps: 8000}
   - eval: {suite: coupling}
   - cache: {model: coupling, n_parents: 5}
   - train: {arch: [topk, txc-base], k_pos: 1, steps: 8000}
+  - train: {arch: topk, k_pos: 1, steps: 8000, tied_init: false, seed: [1, 2, 42]}
   - eval: {suite: coupling}
   - report: {out: "${out}"}

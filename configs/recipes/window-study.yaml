@@ -1,4 +1,4 @@
-description: Does a window help on your model? Trains TXCs and their rival, and ends with the verdicts.
+description: Does a window help on your model? Trains TXCs and their rivals, and ends with the verdicts.
 parameters:
   model:
   layer:
@@ -8,6 +8,8 @@ parameters:
   label_column: ~
   span_column: ~
   group_column: ~
+  archs: [topk, matryoshka, txc-base, txc-conv]
+  preset: tuned  # for the rivals too
   windows: [2, 5]
   seeds: [1, 2, 3]
   held_out: 0.1
@@ -27,7 +29,8 @@ steps:
       sequences: ${sequences}
       held_out: ${held_out}
   - train:
-      arch: [topk, txc-base]
+      arch: ${archs}
+      preset: ${preset}
       window: ${windows}
       seed: ${seeds}
       k_pos: ${k_pos}

@@ -110,6 +110,7 @@ class External:
             variant=f"{arch} {as_text(options)} method={VERSION} cache={cache.key}",
             options=options,
             smoke=smoke,
+            k_win=c.window_budget,
         )
         # With no training settings, the views show no seed or steps.
         config = {**config_as_json(dictionary), "training": {}, arch: origin}

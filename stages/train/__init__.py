@@ -189,6 +189,7 @@ class TrainStep(Step):
             variant=f"{arch.name} {as_text(options)} method={VERSION} cache={cache.key}",
             options=options,
             smoke=training.steps < SMOKE_STEPS,
+            k_win=config.window_budget,
         )
         # A loop over seeds gives one name each time. It then names the architecture alone.
         holder = context.store.named(RunMetadata, arch.name) if name == arch.name else None

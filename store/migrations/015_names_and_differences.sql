@@ -21,6 +21,7 @@ SELECT
     r.facts ->> 'precision' AS precision,
     r.error, r.config, r.seconds, r.device, r.version, r.created_at, r.key AS run_id,
     coalesce(
+        (r.facts ->> 'k_win')::INTEGER,
         (r.config ->> '$.dictionary.k_win')::INTEGER,
         k_pos * window_size * (r.config ->> '$.dictionary.n_layers')::INTEGER
     ) AS k_win,

@@ -21,8 +21,6 @@ class AuxKConfig(DictionaryConfig):
     """Weight of AuxK; 0 turns it off."""
     aux_k: int | None = None
     """Dead latents that AuxK uses in a row; by default min(512, d_in/2)."""
-    aux_centred: bool = False
-    """Subtract each dead latent's batch mean first, so that one far below the ReLU still learns."""
     dead_threshold: int = 10_000_000
     """Tokens without firing after which a latent is dead."""
 
@@ -84,8 +82,6 @@ class DeadLatents(nn.Module):
 
         Most of these few latents are active in every row, so the result is dense.
         """
-        if config.aux_centred:
-            pre = pre - pre.detach().mean(0)
         pre = pre * self.mask()[latents]
         kept = pre.detach()
         if len(latents) + self._at_risk_elsewhere > config.aux_budget:

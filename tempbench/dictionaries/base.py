@@ -93,6 +93,11 @@ class DictionaryConfig:
         return self.k_pos if self.selects_by_slot else self.k_pos * self.slots
 
     @property
+    def window_budget(self) -> int:
+        """How many latents are active in a whole window."""
+        return self.budget * self.slots if self.selects_by_slot else self.budget
+
+    @property
     def budget_setting(self) -> dict[str, int]:
         """The one of `k_pos` and `k_win` that is set, with its value."""
         return {name: k for name, k in (("k_pos", self.k_pos), ("k_win", self.k_win)) if k}

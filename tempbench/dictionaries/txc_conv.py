@@ -18,7 +18,7 @@ from tempbench.shard import ALONE, Shard
 from tempbench.sparse import Codes, filters, ops
 
 SCORED_SLOTS = 4
-SHORTEST_STRETCH = 8
+SHORTEST_STRETCH, LONGEST_STRETCH = 8, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,10 @@ class TXCConvConfig(AuxKConfig):
     rank: int = 2
     """Products of a filter and a direction in each atom."""
     stretch: int | None = None
-    """Neighbouring windows in one training sample; by default the window, and at least 8."""
+    """Neighbouring windows in one training sample; by default twice the window, from 8 to 64.
+
+    A longer stretch shares more of the projections, but leaves fewer sequences in a batch.
+    """
     subtract_bias: bool = True
     """Subtract b_dec from the input before encoding."""
 
@@ -42,7 +45,7 @@ class TXCConvConfig(AuxKConfig):
 
     @property
     def sample_windows(self) -> int:
-        return self.stretch or max(self.window, SHORTEST_STRETCH)
+        return self.stretch or min(max(2 * self.window, SHORTEST_STRETCH), LONGEST_STRETCH)
 
     @property
     def filter_gain(self) -> float:
@@ -159,7 +162,17 @@ class TXCConv(Dictionary):
 
     @torch.no_grad()
     def initialise(self, batch: Batch) -> None:
-        self.b_dec.copy_(anti_dead.geometric_median(batch.x.flatten(0, 1)[:, None])[0])
+        """Turn the random directions towards those in which the tokens vary.
+
+        Otherwise many latents of a long window start too weak to be selected, and never learn.
+        """
+        x = batch.x.flatten(0, 1)
+        self.b_dec.copy_(anti_dead.geometric_median(x[:, None])[0])
+        _, spreads, axes = torch.linalg.svd(normalize(x - self.b_dec), full_matrices=False)
+        turned = (self.dec_directions @ axes.T * spreads) @ axes
+        self.dec_directions.copy_(normalize(turned + 1e-3 * self.dec_directions))
+        self.enc_directions.copy_(self.dec_directions)
+        self.enc_filters.copy_(self._unit_filters().flatten(1) / self.config.filter_gain)
 
     def loss(self, batch: Batch, generator: Generator) -> Loss:
         c, tokens = self.config, batch.tokens()

@@ -21,8 +21,12 @@ from tempbench.sparse import Codes
 class TXCProConfig(CrosscoderConfig):
     selection: Literal["topk"] = "topk"
     """A threshold learned on t_sample slots would not hold for a whole window."""
-    t_sample: int = 5
-    """Consecutive slots of the window that a training sample uses."""
+    t_sample: int | None = 5
+    """Consecutive slots of the window that a training sample uses; None for all of them.
+
+    With fewer than all, the encoder sums more slots at inference than it has ever seen, so its
+    codes come out too large and it reconstructs poorly.
+    """
     groups: tuple[float, ...] = (0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1.0)
     reconstruction_weight: float = 1.0
     """Weight of the squared error."""
@@ -36,16 +40,20 @@ class TXCProConfig(CrosscoderConfig):
         require_positive(self, "t_sample", "reconstruction_weight")
         require(0 < self.high_fraction <= 1, "high_fraction must be above 0 and at most 1.")
         require(all(shift > 0 for shift in self.shifts), "shifts must be above 0.")
-        if self.t_sample > self.window:
+        if self.sampled_slots > self.window:
             raise ImpossibleError(
                 f"t_sample {self.t_sample} is longer than the window of {self.window}. "
                 f"Add --set t_sample={self.window}, or less."
             )
 
     @property
+    def sampled_slots(self) -> int:
+        return self.t_sample or self.window
+
+    @property
     def training_budget(self) -> int:
         """The share of the window's budget that falls to t_sample slots, rounded up."""
-        return math.ceil(self.budget * self.t_sample / self.window)
+        return math.ceil(self.budget * self.sampled_slots / self.window)
 
     @property
     def sample_length(self) -> int:
@@ -65,14 +73,14 @@ class TXCPro(Crosscoder):
     config: TXCProConfig
 
     def loss(self, batch: Batch, generator: Generator) -> Loss:
-        c, n = self.config, len(batch.x)
-        starts = torch.randint(c.window - c.t_sample + 1, (n,), generator=generator)
+        c, n, t = self.config, len(batch.x), self.config.sampled_slots
+        starts = torch.randint(c.window - t + 1, (n,), generator=generator)
         # Samples with one start become neighbours, and are decoded from their columns alone.
         starts, order = starts.sort(stable=True)
         windows = self.windows(batch.x.index_select(0, send(order, self.device)))
-        slots = send(starts[:, None] + torch.arange(c.t_sample), self.device)
+        slots = send(starts[:, None] + torch.arange(t), self.device)
         mask = windows.new_zeros(n, c.window).scatter_(1, slots, 1).repeat_interleave(c.d_in, 1)
-        k, tokens, shifts = c.training_budget, n * c.t_sample, (0, *c.shifts)
+        k, tokens, shifts = c.training_budget, n * t, (0, *c.shifts)
 
         anchors, dead_estimate = self._encode_and_count(
             self._input(windows[:, 0]) * mask, k, tokens
@@ -85,11 +93,11 @@ class TXCPro(Crosscoder):
         total, anchor_hats = windows.new_zeros(()), []
         edges = [0, *starts.bincount().cumsum(0).tolist()]
         for start, (a, b) in enumerate(pairwise(edges)):
-            views = [windows[a:b, s, start : start + c.t_sample].flatten(1) for s in shifts]
+            views = [windows[a:b, s, start : start + t].flatten(1) for s in shifts]
             x = torch.stack(views, 1).flatten(0, 1)
             rows = indices[a:b].flatten(0, 1), values[a:b].flatten(0, 1)
             codes = Codes.from_rows(*rows, anchors.n_latents)
-            columns = slice(start * c.d_in, (start + c.t_sample) * c.d_in)
+            columns = slice(start * c.d_in, (start + t) * c.d_in)
             error, x_hat = self._nested_error(codes, x, columns)
             total = total + c.reconstruction_weight * error / tokens
             anchor_hats.append(x_hat[:: len(shifts)].detach())
@@ -101,6 +109,6 @@ class TXCPro(Crosscoder):
 
         if dead_estimate is not None:
             sampled = torch.arange(n, device=self.device)[:, None], slots
-            x_hat = torch.cat(anchor_hats).view(n, c.t_sample, c.d_in)
+            x_hat = torch.cat(anchor_hats).view(n, t, c.d_in)
             total = total + self._aux(windows[:, 0][sampled] - x_hat, dead_estimate[sampled])
         return Loss(total, tokens * len(shifts))

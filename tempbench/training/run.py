@@ -1,7 +1,7 @@
 """One run, from a cache to a folder with the dictionary's config and weights."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,16 +20,24 @@ from tempbench.dictionaries import Dictionary, DictionaryConfig
 from tempbench.dictionaries.base import ImpossibleError
 from tempbench.dictionaries.checks import check_local
 from tempbench.dictionaries.folder import CHECKPOINT, load, write_config
-from tempbench.files import intact, is_sound_checkpoint, read_tensors, write_tensors
+from tempbench.files import intact, is_sound_checkpoint, read_tensors
 from tempbench.progress import bar, log
 from tempbench.shard import ALONE, Shard
 from tempbench.training.architectures import Architecture, Own, Shape, architecture, fresh
+from tempbench.training.checkpoints import State
 from tempbench.training.live import live_latents
 from tempbench.training.loop import Observer, Point, fit, held_out_batch, held_out_scores
 from tempbench.training.trainer import TrainConfig, Trainer, samples
 
 START = "start.safetensors"
-"""The few tensors that were set from the data before the first step, such as the decoder's bias."""
+"""The tensors that were set from the data before the first step, such as the decoder's bias."""
+
+
+def _named(dictionary: Dictionary, names: Iterable[str]) -> State:
+    """Some of a dictionary's tensors, to write or to read."""
+    d, tensors = dictionary, dictionary.state_dict()
+    split = dict.fromkeys(d.split_by_latent if d.shard.count > 1 else (), 0)
+    return State({name: tensors[name] for name in names}, split, d.shard, d.config.n_latents)
 
 
 class Summary(NamedTuple):
@@ -84,15 +92,16 @@ class Setup:
         with torch.no_grad():
             count = self.config.samples_in(self.training.batch_size)
             dictionary.initialise(sampler.draw(count, rng, dictionary.device))
-        if folder and self.shard.leads:
+        if folder:
             state = dictionary.state_dict()
-            write_tensors(folder / START, {k: t for k, t in state.items() if not t.equal(blank[k])})
+            names = [name for name, t in state.items() if self.shard.any(not t.equal(blank[name]))]
+            _named(dictionary, names).write(folder / START)
         return dictionary
 
     def untrained(self, folder: Path) -> Dictionary:
         """The same dictionary as `start` gave, without the cache."""
         dictionary = fresh(self.config, self.training.seed, self.own, self.shard)
-        dictionary.load_state_dict(read_tensors(folder / START), strict=False)
+        _named(dictionary, read_tensors(folder / START)).read(folder / START)
         return dictionary
 
     def sampler(self, cache: Cache, stream: Stream | None = None) -> Sampler:

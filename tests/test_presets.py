@@ -1,0 +1,45 @@
+"""The `tuned` preset, its parts, and the one figure for dead latents."""
+
+import pytest
+import torch
+
+from tempbench.activations.sampler import Batch
+from tempbench.shipped import shipped
+from tempbench.training.architectures import Shape, architecture
+
+TEXT = Shape(512, [1, 2, 3, 4, 5], 127)
+QUICK = ["--k-pos", 1, "--d-sae", 512, "--steps", 20, "--batch-size", 16]
+
+
+@pytest.mark.parametrize("arch", shipped("locked_archs"))
+def test_the_preset_is_the_default_of_the_new_architectures_alone_and_open_to_all(arch):
+    usual, paper, tuned = (
+        architecture(arch).resolve(settings, TEXT)
+        for settings in ({}, {"preset": "paper"}, {"preset": "tuned"})
+    )
+    assert usual == (tuned if arch in ("matryoshka", "txc-conv") else paper)
+    assert (paper[1].lr_decay, tuned[1].lr_decay) == (0, 0.2)
+    assert architecture(arch).resolve({"preset": "tuned", "lr_decay": 0.5}, TEXT)[1].lr_decay == 0.5
+
+
+def test_a_preset_and_its_settings_written_out_are_one_run(cached):
+    cached("train", "txc-base", *QUICK, "--set", "preset=tuned")
+    settings = shipped("presets")["tuned"]["settings"].items()
+    spelt = [word for name, value in settings for word in ("--set", f"{name}={value}")]
+    assert "already done" in cached("train", "txc-base", *QUICK, *spelt).err
+
+
+def test_clipping_shrinks_only_what_is_far_above_its_own_layers_median():
+    x = torch.tensor([[[3.0, 4, 0, 1], [0, 5, 0, 1], [60, 80, 0, 1.5], [0, 0, 3, 0], [5, 0, 0, 1]]])
+    expected = x.clone()
+    expected[0, 2, :2], expected[0, 3, 2] = torch.tensor([6.0, 8]), 2
+    torch.testing.assert_close(Batch(x).clipped(2, d=2).x, expected)
+
+
+def test_status_shows_the_dead_latents_that_core_finds(cached):
+    cached("train", "txc-base", *QUICK)
+    shown = cached("status").out
+    cached("eval", "core")
+    [row] = cached.sql("FROM leaderboard WHERE metric = 'dead_fraction'")
+    assert row["value"] > 0.05
+    assert f"{row['value']:.1%} dead" in shown
