@@ -175,7 +175,7 @@ def _rivals(case: Case) -> dict[str, Callable[[Setting], Step]]:
         if find_spec(module):
             rivals[label] = partial(peer, make)
         else:
-            print(f"{label} is not installed; docs/performance.md says how.")
+            print(f"{label} is not installed. `just bench` installs it.")
     return rivals
 
 
@@ -223,7 +223,7 @@ def _rows(case: Case, bench: tempbench.Bench, rounds: int) -> tuple[list[str], l
 
 
 def compare(names: list[str], bench: tempbench.Bench, rounds: int) -> None:
-    """Print the two tables of docs/performance.md for these cases."""
+    """Print a table of speeds, and one of variants and memory, for these cases."""
     speeds, others = zip(*(_rows(CASES[name], bench, rounds) for name in names), strict=True)
     rivals = ["Dense", *peers.PEERS]
     ratios = [f"{rival} ÷ ours" for rival in rivals]
