@@ -29,6 +29,8 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 def parse(name: str, value: Any, kind: Any) -> Any:
     """One value in a field's type, whether it came typed from YAML or as text from a flag."""
     value = str(value) if isinstance(value, PurePath) else plain(value)
+    if value == "None" and type(None) in get_args(kind) and str not in get_args(kind):
+        return None  # as tables and printed commands write it
     if get_origin(kind) is tuple and not isinstance(value, list | tuple):
         value = [part for part in re.split(r"[\s,\[\]]+", str(value)) if part]
     elif str in (kind, *get_args(kind)):

@@ -39,7 +39,15 @@ def test_clipping_shrinks_only_what_is_far_above_its_own_layers_median():
 def test_status_shows_the_dead_latents_that_core_finds(cached):
     cached("train", "txc-base", *QUICK)
     shown = cached("status").out
-    cached("eval", "core")
+    cached("eval", "core", "--set", "sequences=1")
     [row] = cached.sql("FROM leaderboard WHERE metric = 'dead_fraction'")
     assert row["value"] > 0.05
     assert f"{row['value']:.1%} dead" in shown
+
+
+def test_a_changed_setting_is_shown_as_a_change_that_can_be_typed(cached):
+    cached("train", "txc-conv", *QUICK, "--set", "lr_decay=0.5")
+    cached("train", "txc-pro", *QUICK, "--set", "t_sample=None")
+    conv, pro = (row["variant"] for row in cached.sql("FROM runs ORDER BY arch"))
+    assert "preset=tuned" in conv and "lr_decay=0.5" in conv and "clip_norm" not in conv
+    assert "t_sample=None" in pro

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tempbench.activations.cache import Cache
 from tempbench.activations.sampler import Batch
 from tempbench.dictionaries import build
 from tempbench.dictionaries.crosscoder import CrosscoderConfig
@@ -97,7 +98,9 @@ def test_its_size_and_budget_hardly_grow_with_the_window():
 
 def test_from_the_command_line_to_steering(cached):
     quick = "--k-pos 2 --d-sae 32 --steps 20 --batch-size 16 --window 9 --name conv"
-    cached("train", "txc-conv", *quick.split())
+    said = cached("train", "txc-conv", *quick.split(), "--set", "stretch=3").err
+    rows = Cache(cached.folder("caches", "tiny")).rows(held_out=False)
+    assert f"of {sum(len(row.x) - 8 for row in rows if len(row.x) >= 11):,} samples" in said
     assert cached.sql("SELECT k_pos, k_win FROM runs") == [{"k_pos": 2, "k_win": 8}]
     cached("steer", "prompt", "conv", "--feature", 1, "--prompt", "the", "--set", "max_tokens=3")
     assert len({row["text"] for row in cached.sql("FROM generations WHERE feature = 1")}) > 1

@@ -72,7 +72,8 @@ class Evaluation:
         )
         scored: list[object] = [run.work.key] if of_run else [run.cache.key, c.layer]
         extra = [part] if part else []
-        protocol = make_key(self.name, self.suite.version, settings, data.contents)
+        corrected = [name for name in self.suite.corrected if name in settings]
+        protocol = make_key(self.name, self.suite.version, settings, data.contents, *corrected)
         key = make_key("eval", protocol, [*scored, *extra, *varies])
         metadata = EvaluationMetadata(
             suite=self.name,

@@ -83,7 +83,10 @@ def _options(arch: Architecture, setup: Setup, shape: Shape) -> dict[str, str]:
     actual = asdict(config) | asdict(setup.training)
     # Equal settings are one run, whether a preset gave them or the user did.
     tuned = arch.of_preset("tuned", shape)
-    preset = "tuned" if all(actual[name] == value for name, value in tuned.items()) else PAPER
+    same = {name for name, value in tuned.items() if actual[name] == value}
+    # One that is tuned by default stays so until it has none of the preset's training settings.
+    kept = arch.preset != PAPER and same.intersection(changed(setup.training))
+    preset = "tuned" if kept or len(same) == len(tuned) else PAPER
     usual = arch.usual(shape, preset)
     if "preset" not in actual and (preset, arch.preset) != (PAPER, PAPER):
         actual["preset"], usual["preset"] = preset, None

@@ -18,6 +18,7 @@ from tempbench.activations.feed import RESIDENT_SHARE
 from tempbench.activations.stream import PIECE_TOKENS
 from tempbench.activations.writer import batch_tokens
 from tempbench.devices import default_device, resolve_precision, training_device
+from tempbench.dictionaries.txc_conv import TXCConvConfig
 from tempbench.lm.footprint import pass_bytes, pass_seconds
 from tempbench.shard import Shard
 from tempbench.training import footprint
@@ -177,9 +178,10 @@ class Group:
         timed = not fault or Memory(self._footprint(narrow, rough=True).peak).fits()
         share, device = footprint.one_share(setup), training_device(setup.training.mps)
         step = footprint.step_seconds(share, positions, device) if timed else 0
+        copies = 2 if isinstance(setup.config, TXCConvConfig) else 1  # its start is stored too
         return replace(
             estimate,
-            disk=4 * footprint.parameters(setup),
+            disk=4 * copies * footprint.parameters(setup),
             scratch=self.checkpoint_bytes(),
             seconds=step * setup.training.steps + self._model_seconds() / len(self.setups),
             untimed=not timed or self.shards > 1,

@@ -102,6 +102,10 @@ class Sampler:
         """The number of different samples."""
         return int(self._edges[-1])
 
+    def windows(self, each: int) -> int:
+        """The number of different windows, where a sample holds `each` neighbouring ones."""
+        return len(self) + (each - 1) * int(np.count_nonzero(np.diff(self._edges)))
+
     def pick(self, count: int, rng: np.random.Generator) -> Picks:
         """Choose `count` samples, without reading their activations."""
         return self._locate(rng.integers(self._edges[-1], size=count))

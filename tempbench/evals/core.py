@@ -71,7 +71,7 @@ LONGEST_WINDOW = 20
 @dataclass(frozen=True, kw_only=True)
 class Config:
     sequences: int | None = None
-    """Held-out sequences to score; by default all."""
+    """Held-out sequences to score; by default all. Dead latents are always counted on all."""
     first_position: int | None = None
     """The splice starts at this position for every run, so no window may be longer.
 
@@ -138,7 +138,6 @@ def evaluate(
     if lm and (reason := _skip_reason(c.window, shape, config)):
         raise InputError(reason)
     everything, inliers = Unexplained(), Unexplained()
-    fired = torch.zeros(c.n_latents, dtype=torch.bool, device=dictionary.device)
     active: Counter[str] = Counter()
     losses: Counter[str] = Counter()
 
@@ -154,7 +153,6 @@ def evaluate(
         codes, x_hat, novel = dictionary.reconstruct(x)
         everything.add(dictionary.windows(x)[real], x_hat[real])
         inliers.add(dictionary.windows(x)[inlier], x_hat[inlier])
-        fired |= codes.where(real[codes.rows]).fired()
         for name, part in (("l0", codes), ("l0_novel", novel)):
             if part is not None:
                 active[name] += int(real[part.rows].sum())
@@ -168,7 +166,7 @@ def evaluate(
         "fvu": everything.fraction(),
         "fvu_inliers": inliers.fraction(),
         **{name: total / everything.count / c.slots for name, total in active.items()},
-        "dead_fraction": 1 - fired.double().mean().item(),
+        "dead_fraction": 1 - live_latents(dictionary, cache).double().mean().item(),
         **(_splice_scores(losses, first) if lm else {}),
     }
     details = {
@@ -206,6 +204,7 @@ def across_seeds(
 SUITE = Suite(
     description=DESCRIPTION,
     version=1,
+    corrected=("sequences",),  # 0.1.0 counted dead latents on those sequences alone
     config=Config,
     evaluate=evaluate,
     across_seeds=across_seeds,

@@ -171,6 +171,8 @@ class Suite(Generic[D, C]):
     """How many times it runs the language model over each held-out sequence, for a dry run."""
     needs: Literal["decoder", "reconstruction"] | None = None
     """What a dictionary must have besides its codes."""
+    corrected: tuple[str, ...] = ()
+    """Settings under which alone a result was corrected. Giving one changes the key."""
     skip_reason: Callable[[int, Shape, C], str | None] = lambda window, shape, config: None
     """Why a dictionary with this window and such a cache cannot be scored, with the fix."""
 

@@ -138,8 +138,9 @@ class Setup:
             report_leading_outliers(cache, training.skip_positions)
         sampler = self.sampler(cache, stream)
         monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
-        epochs = training.steps * training.batch_size / len(sampler)
-        log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{len(sampler):,}")
+        size = sampler.windows(config.sample_windows) if sampler.fixed else len(sampler)
+        epochs = training.steps * training.batch_size / size
+        log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{size:,}")
         if self.shard.count > 1:
             log.info("%d processes share its %d latents.", self.shard.count, config.d_sae)
         if sampler.fixed:
