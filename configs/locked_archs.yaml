@@ -97,3 +97,4 @@ txc-conv:
   preset: tuned
   fixed: {n_layers: 1}
   defaults: {window: 5}
+  toy: {data_init: false}  # few latents die there, and `untrained` is then as blind as TXC-base's

@@ -71,7 +71,10 @@ def test_a_restored_trainer_continues_bit_for_bit(cache, tmp_path, arch):
         *[("txc-pro", s) for s in ("t_sample=3", "groups=0.2,1", "shifts=1", "high_fraction=1")],
         ("tfa", "positions=true"),
         *[("topk", s) for s in ("tied_init=false", "clip_norm=1.1", "preset=tuned")],
-        *[("txc-conv", s) for s in ("rank=1", "stretch=3", "subtract_bias=false")],
+        *[
+            ("txc-conv", s)
+            for s in ("rank=1", "stretch=3", "subtract_bias=false", "data_init=false")
+        ],
         ("txc-pro", "reconstruction_weight=2"),
         ("matryoshka", "groups=0.5,1"),
     ],

@@ -178,7 +178,8 @@ class Group:
         timed = not fault or Memory(self._footprint(narrow, rough=True).peak).fits()
         share, device = footprint.one_share(setup), training_device(setup.training.mps)
         step = footprint.step_seconds(share, positions, device) if timed else 0
-        copies = 2 if isinstance(setup.config, TXCConvConfig) else 1  # its start is stored too
+        # A start that is set from the data is stored beside the weights.
+        copies = 2 if isinstance(setup.config, TXCConvConfig) and setup.config.data_init else 1
         return replace(
             estimate,
             disk=4 * copies * footprint.parameters(setup),

@@ -32,6 +32,11 @@ class TXCConvConfig(AuxKConfig):
     """
     subtract_bias: bool = True
     """Subtract b_dec from the input before encoding."""
+    data_init: bool = True
+    """Start by turning the random directions towards those in which the tokens vary.
+
+    Otherwise many latents of a long window start too weak to be selected, and never learn.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -162,12 +167,10 @@ class TXCConv(Dictionary):
 
     @torch.no_grad()
     def initialise(self, batch: Batch) -> None:
-        """Turn the random directions towards those in which the tokens vary.
-
-        Otherwise many latents of a long window start too weak to be selected, and never learn.
-        """
         x = batch.x.flatten(0, 1)
         self.b_dec.copy_(anti_dead.geometric_median(x[:, None])[0])
+        if not self.config.data_init:
+            return
         _, spreads, axes = torch.linalg.svd(normalize(x - self.b_dec), full_matrices=False)
         turned = (self.dec_directions @ axes.T * spreads) @ axes
         self.dec_directions.copy_(normalize(turned + 1e-3 * self.dec_directions))
