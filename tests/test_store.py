@@ -104,7 +104,7 @@ def test_summaries_average_over_seeds_and_nothing_else(toy):
     low, high = sorted(v["value"] for v in values)
     assert (row["seeds"], row["low"], row["high"]) == (2, low, high)
     assert row["mean"] == pytest.approx((low + high) / 2)
-    assert f"({low:.3f} to {high:.3f})" in shown
+    assert f"{(low + high) / 2:.3f} ± {(high - low) / 2**0.5:.3f}" in shown
     assert "topk lr=0.01 (smoke)" in shown and "topk lr=0.001 (smoke)" in shown
 
 
