@@ -65,7 +65,8 @@ def test_a_wrapped_copy_gets_the_runs_scores_on_text(bench, tmp_path):
         assert {"core", "probing", "preference", "backtracking"} <= {key[0] for key in own}
         # A function gives one code, so it cannot say which part of a TFA's is the novel one.
         assert {key[2] for key in own.keys() - copy.keys()} <= {"l0_novel"}
-        assert copy == pytest.approx({key: own[key] for key in copy}, abs=1e-6), arch
+        # On a random model, ce_recovered divides the losses' rounding by a small gap.
+        assert copy == pytest.approx({key: own[key] for key in copy}, abs=1e-6, rel=1e-5), arch
 
 
 @pytest.mark.parametrize("suite", ["denoising", "coupling"])
