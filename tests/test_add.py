@@ -44,8 +44,8 @@ def wrapped(own, encode=None, **parts):
 
 def scores(bench, run):
     """Without the untrained control, which for a wrapped function is of another family."""
-    sql = f"""SELECT suite, task, metric, budget, control, value FROM leaderboard
-        WHERE run = '{run}' AND control IS DISTINCT FROM 'untrained'"""
+    sql = f"""SELECT suite, task, metric, budget, control, coalesce(value, 'nan')
+        FROM leaderboard WHERE run = '{run}' AND control IS DISTINCT FROM 'untrained'"""
     return {row[:-1]: row[-1] for row in bench.sql_table(sql).rows}
 
 
@@ -66,7 +66,8 @@ def test_a_wrapped_copy_gets_the_runs_scores_on_text(bench, tmp_path):
         # A function gives one code, so it cannot say which part of a TFA's is the novel one.
         assert {key[2] for key in own.keys() - copy.keys()} <= {"l0_novel"}
         # On a random model, ce_recovered divides the losses' rounding by a small gap.
-        assert copy == pytest.approx({key: own[key] for key in copy}, abs=1e-6, rel=1e-5), arch
+        expected = {key: own[key] for key in copy}
+        assert copy == pytest.approx(expected, abs=1e-6, rel=1e-5, nan_ok=True), arch
 
 
 @pytest.mark.parametrize("suite", ["denoising", "coupling"])
