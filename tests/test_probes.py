@@ -6,13 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
+from scipy.special import expit
 from scipy.stats import pearsonr
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from stages.report.comparisons import differences
 from tempbench.evals.description import Column
 from tempbench.evals.probing import DESCRIPTION
 from tempbench.metrics.bootstrap import paired_interval, resampled
+from tempbench.metrics.logistic import by_liblinear, by_newton
 from tempbench.metrics.preference import Decomposition, decompose
 from tempbench.metrics.probes import Task, auc_bar, fit_probes, pr_auc, roc_auc
 from tempbench.metrics.splits import grouped_folds, hold_out, one_vs_rest
@@ -55,6 +58,35 @@ def test_a_planted_feature_is_found(sign):
     column, y = x[:200, 123], labels[:200]
     assert probes.deltas[0] == pytest.approx(column[y].mean() - column[~y].mean())
     assert roc_auc(labels[task.test], probes.decisions[0]) > 0.97
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_newtons_method_finds_liblinears_optimum(seed):
+    rng = np.random.default_rng(seed)
+    x = noise(rng, 120, 30)
+    y = x[:, 0] - x[:, 1] + rng.normal(size=120) > 0.3
+    peer = LogisticRegression(l1_ratio=1, solver="liblinear", tol=1e-9, max_iter=5000).fit(x, y)
+    assert by_newton(x, y) == pytest.approx([*peer.coef_[0], *peer.intercept_], abs=1e-3)
+    assert not by_newton(x / 1000, y)[:-1].any()  # too faint to be worth their penalty
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [500, 5000])
+def test_a_probe_on_an_outlier_tokens_features_is_fitted_to_its_optimum(size):
+    rng = np.random.default_rng(0)
+    labels, x = rng.random(400) < 0.5, noise(rng, 400, 12)
+    outlier = rng.random((400, 1)) < 0.5
+    x[:, :8] = outlier * (size + rng.normal(size=(400, 8)) + np.eye(8)[0] * 2 * labels[:, None])
+    x[:, 7] = x[:, 0]
+    task, y = halves(labels), labels[:200]
+    assert by_liblinear(x[:200], y, 0, 100) is None
+
+    w, ones = by_newton(x[:200], y), np.c_[x, np.ones(400)]
+    pull = (y - expit(ones[:200] @ w)) @ ones[:200]
+    assert np.abs(pull).max() < 1.01  # the conditions for an L1 optimum
+    assert pull[np.abs(w) > 1e-3] == pytest.approx(np.sign(w[np.abs(w) > 1e-3]), abs=0.01)
+    [decisions] = fit_probes(csr_array(x), task, [12]).decisions
+    assert decisions == pytest.approx(ones[200:] @ w, abs=1e-3)
 
 
 def test_shuffled_labels_score_at_chance():
@@ -185,3 +217,7 @@ def test_verdicts_are_paired_and_heed_seeds_and_few_tasks():
     assert verdict(36, -0.002) == ("-0.002", "lower")
     assert verdict(36, -0.02, 0.01, 0.04) == ("+0.010", "cannot be told apart")
     assert verdict(5, 0.1) == ("+0.100", "cannot be told apart: too few tasks")
+
+
+def test_a_probe_with_nothing_to_learn_has_no_weights():
+    assert not by_newton(np.ones((10, 2)), np.arange(10) < 5).any()

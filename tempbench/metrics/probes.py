@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
-from sklearn.linear_model import LogisticRegression
+
+from tempbench.metrics.logistic import fit_nested
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -32,20 +33,21 @@ class Probes(NamedTuple):
 
 
 def fit_probes(
-    features: Any, task: Task, budgets: Sequence[int], seed: int = 0, max_iter: int = 1000
+    features: Any, task: Task, budgets: Sequence[int], seed: int = 0, max_iter: int = 100
 ) -> Probes:
     """Fit an L1 probe on the features of largest |Δμ|, for each budget, with no rescaling.
 
-    `features` is a SciPy sparse array (rows, latents). Only training rows choose and fit.
+    `features` is a SciPy sparse array (rows, latents). Only training rows choose and fit. After
+    `max_iter` iterations of liblinear, Newton's method finds the same optimum.
     """
     train, y = features[task.train], task.labels[task.train]
     deltas = (y / y.sum() - ~y / (~y).sum()) @ train
     chosen = np.argsort(-np.abs(deltas), kind="stable")[: max(budgets)]
     x, held_out = (part[:, chosen].toarray().astype(float) for part in (train, features[task.test]))
-    probe = LogisticRegression(l1_ratio=1, solver="liblinear", max_iter=max_iter, random_state=seed)
     sizes = [min(budget, len(chosen)) for budget in budgets]
-    decisions = {k: probe.fit(x[:, :k], y).decision_function(held_out[:, :k]) for k in set(sizes)}
-    return Probes(chosen, deltas[chosen], np.stack([decisions[k] for k in sizes]))
+    weights = fit_nested(x, y, sizes, seed, max_iter)
+    decisions = [held_out[:, :k] @ weights[k][:-1] + weights[k][-1] for k in sizes]
+    return Probes(chosen, deltas[chosen], np.stack(decisions))
 
 
 def _by_score(labels: Flags, scores: Floats, weights: NDArray[Any] | None) -> tuple[Floats, Floats]:
