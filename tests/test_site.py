@@ -1,6 +1,7 @@
 """One small store, full of hostile text, taken from training to the browser."""
 
 import csv
+import html
 import json
 import re
 import shlex
@@ -239,6 +240,29 @@ def test_a_gap_names_a_command_that_fills_it(site, page, full):
         rows = full.sql(f"FROM summary WHERE metric = '{metric}' AND control IS NULL")
         assert len(rows) == 2
         assert rows[0]["protocol"] == rows[1]["protocol"]
+
+
+@pytest.mark.slow
+def test_a_gap_of_a_long_window_is_filled_for_every_run(cli, models, tmp_path):
+    def gaps():
+        cli("report", "--out", tmp_path / "site")
+        text = html.unescape((tmp_path / "site/index.html").read_text())
+        return re.findall('for txc-conv:</span> <code class="command">tempbench (.*?)<', text)
+
+    small = ["--d-sae", 16, "--k-pos", 1, "--steps", 2, "--batch-size", 8]
+    text = ["--data", "python-docs", "--sequences", 120, "--context", 48, "--set", "held_out=0.8"]
+    cli("cache", models(), "--layer", 1, *text)
+    cli("train", "topk,txc-base", "--window", 2, *small)
+    cli("eval", "core")
+    cli("eval", "tokens")
+    cli("train", "txc-conv", "--window", 22, "--set", "stretch=2", *small)
+    commands = gaps()
+    assert len(commands) == 2
+    for command in commands:
+        cli(*shlex.split(command))
+    boards = "SELECT suite FROM leaderboard GROUP BY suite, protocol HAVING count(DISTINCT run) = 3"
+    assert sorted(row["suite"] for row in cli.sql(boards)) == ["core", "tokens"]
+    assert not gaps()
 
 
 def test_runs_show_their_config(site, page):

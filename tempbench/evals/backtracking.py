@@ -50,6 +50,7 @@ DESCRIPTION = Description(
     "per-token code's peak over the six tokens that end there. `shuffled` reorders each window.",
     recipe="paper-backtracking",
     overview_task="Detecting backtracking",
+    window_limits={"history": None},
     order=60,
 )
 SPAN = 6

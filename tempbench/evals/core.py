@@ -22,6 +22,7 @@ from tempbench.progress import bar
 from tempbench.training.architectures import Shape
 from tempbench.training.live import live_latents
 
+LONGEST_WINDOW = 20
 DESCRIPTION = Description(
     name="core",
     title="Reconstruction",
@@ -63,9 +64,9 @@ DESCRIPTION = Description(
     recipe="demo",
     # Unlike fvu, it covers the same positions and layer for every architecture.
     overview_score=Column("ce_recovered"),
+    window_limits={"first_position": LONGEST_WINDOW},
     order=10,
 )
-LONGEST_WINDOW = 20
 
 
 @dataclass(frozen=True, kw_only=True)

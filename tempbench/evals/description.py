@@ -53,6 +53,8 @@ class Description:
     """Its name in the overview, if that is not the title."""
     overview_score: Column | None = None
     """Its score in the overview, if that is not the headline."""
+    window_limits: Mapping[str, int | None] = field(default_factory=dict)
+    """The settings that a run's window must not exceed, each with its default if it has one."""
     order: int = 100
     """Pages and the overview's rows are sorted by this, and then by name."""
 

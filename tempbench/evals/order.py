@@ -35,6 +35,7 @@ DESCRIPTION = Description(
     overview_score=Column("headline"),
     recipe="order",
     synthetic=True,
+    window_limits=tokens.DESCRIPTION.window_limits,
     order=35,
 )
 USUAL = Config()

@@ -41,6 +41,7 @@ DESCRIPTION = Description(
     controls=CONTROLS,
     note="Means over labels, on the test documents. A score with no @ uses all features.",
     recipe="demo",
+    window_limits={"first_position": None},
     order=15,
 )
 HEADLINE = Headline("pr_auc", 5)

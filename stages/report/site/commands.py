@@ -106,20 +106,47 @@ def _training(store: Store, arch: str, like: Row) -> tuple[str, str] | None:
     return _command("train", [arch], settings | {"name": name}), name
 
 
-def filling_command(store: Store, suite: Description, like: Row, runs: list[Row]) -> str | None:
-    """Return the command that scores one architecture as `like` was, given all its runs."""
-    arch, commands = runs[0]["arch"], []
+def _peers(like: Row, runs: list[Row]) -> list[Row]:
+    """Return the runs that could stand on the same leaderboard as `like`."""
     same = [run for run in runs if all(run[n] == like[n] for n in ("cache", "layer"))]
-    if not (names := [run["run"] for run in same if like["smoke"] or not run["smoke"]]):
+    return [run for run in same if like["smoke"] or not run["smoke"]]
+
+
+def _to_admit(windows: set[int], suite: Description, config: Row) -> Row:
+    """Return the settings of an evaluation that must change before it takes these windows."""
+    longest = max(windows, default=1)
+    changes: Row = {
+        name: longest
+        for name, default in suite.window_limits.items()
+        if longest > (config.get(name) or default or longest)
+    }
+    if config.get("windows") and not windows <= {1, *config["windows"]}:
+        changes["windows"] = None  # which stands for those of all the cache's runs
+    return changes
+
+
+def filling_command(
+    store: Store, suite: Description, like: Row, runs: list[Row], every_run: list[Row]
+) -> str | None:
+    """Return the command that scores one architecture as `like` was, given all its `runs`.
+
+    If its windows need other settings, the rest of `every_run` are scored again beside it.
+    """
+    arch, commands, peers = runs[0]["arch"], [], _peers(like, runs)
+    if not (names := [run["run"] for run in peers]):
         if (training := _training(store, arch, like)) is None:
             return None
         commands.append(training[0])
         names = [training[1]]
     sql = "SELECT config FROM evaluations WHERE protocol = ? AND run IS NOT NULL LIMIT 1"
     settings = {"judge": like["judge"]} if suite.stage == "steer" else {}
-    for name, value in json.loads(store.select(sql, like["protocol"])[0]["config"]).items():
+    config = json.loads(store.select(sql, like["protocol"])[0]["config"])
+    for name, value in config.items():
         if name in _INPUTS or f" {name}=" in f" {like['settings']}":
             settings[name] = value
+    if changes := _to_admit({run["window_size"] for run in peers}, suite, config):
+        settings |= changes
+        names = [run["run"] for run in _peers(like, every_run)]
     if arch != "imported" and arch not in shipped("locked_archs"):
         arguments = f"{suite.name!r}, {names!r}"
         return _call(suite.stage, arguments, settings, "after giving bench the dictionary again")

@@ -25,7 +25,7 @@ from stages.report.leaderboards import (
 )
 from stages.report.site.answers import Answer
 from stages.report.site.commands import filling_command, first_commands
-from stages.report.variants import Row, Variants, variants_of
+from stages.report.variants import Row, Style, Variants, variants_of
 from stages.table import Table
 from tempbench.evals.description import Column, Description
 
@@ -55,6 +55,19 @@ class Standing(NamedTuple):
     @property
     def rows(self) -> list[Row]:
         return [*self.ranking, *self.untrained.values()]
+
+    @property
+    def leader(self) -> Row:
+        return next(row for row in self.ranking if not row["control"])
+
+    @property
+    def styles(self) -> set[Style]:
+        return {variant.style for variant in variants_of(self.rows)}
+
+    def replaces(self, other: "Standing") -> bool:
+        """Whether it scores the other's architectures and more, on the same cache and data."""
+        same = all(self.leader[n] == other.leader[n] for n in ("cache", "layer", "data", "model"))
+        return same and self.styles > other.styles
 
 
 def _task(suite: Description) -> str:
@@ -189,9 +202,10 @@ def gaps(
         if not own:
             yield Gap(_task(suite), "all", list(first_commands(suite, runs)))
         for standing in own:
-            like = next(row for row in standing.ranking if not row["control"])
-            scored = {variant.style for variant in variants_of(standing.rows)}
-            for style in sorted({run["dictionary"].style for run in runs} - scored):
+            if any(other.replaces(standing) for other in own):
+                continue
+            like = standing.leader
+            for style in sorted({run["dictionary"].style for run in runs} - standing.styles):
                 missing = [run for run in runs if run["dictionary"].style == style]
-                if command := filling_command(variants.store, suite, like, missing):
+                if command := filling_command(variants.store, suite, like, missing, runs):
                     yield Gap(_task(suite), missing[0]["dictionary"].label, [command])
