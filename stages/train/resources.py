@@ -18,7 +18,6 @@ from tempbench.activations.feed import RESIDENT_SHARE
 from tempbench.activations.stream import PIECE_TOKENS
 from tempbench.activations.writer import batch_tokens
 from tempbench.devices import default_device, resolve_precision, training_device
-from tempbench.dictionaries.txc_conv import TXCConvConfig
 from tempbench.lm.footprint import pass_bytes, pass_seconds
 from tempbench.shard import Shard
 from tempbench.training import footprint
@@ -178,8 +177,7 @@ class Group:
         timed = not fault or Memory(self._footprint(narrow, rough=True).peak).fits()
         share, device = footprint.one_share(setup), training_device(setup.training.mps)
         step = footprint.step_seconds(share, positions, device) if timed else 0
-        # A start that is set from the data is stored beside the weights.
-        copies = 2 if isinstance(setup.config, TXCConvConfig) and setup.config.data_init else 1
+        copies = 2 if setup.config.stores_start else 1
         return replace(
             estimate,
             disk=4 * copies * footprint.parameters(setup),

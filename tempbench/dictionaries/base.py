@@ -117,6 +117,11 @@ class DictionaryConfig:
         """How much of `batch_size` one training sample takes up."""
         return 1
 
+    @property
+    def stores_start(self) -> bool:
+        """Whether the data sets all its starting weights, which a run must then keep on disk."""
+        return False
+
     def samples_in(self, batch_size: int) -> int:
         """The training samples in a batch of this size."""
         return -(-batch_size // self.sample_windows)

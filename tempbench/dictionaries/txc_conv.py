@@ -53,6 +53,10 @@ class TXCConvConfig(AuxKConfig):
         return self.stretch or min(max(2 * self.window, SHORTEST_STRETCH), LONGEST_STRETCH)
 
     @property
+    def stores_start(self) -> bool:
+        return self.data_init
+
+    @property
     def filter_gain(self) -> float:
         """Filters are stored divided by this, so that Adam turns them as fast as the directions."""
         return math.sqrt(self.d_in / (self.rank * self.window))

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from tempbench.dictionaries import Dictionary
 from tempbench.files import raw_bytes, read_tensors, replacing, write_checkpoint, write_tensors
 from tempbench.shard import Shard
 
@@ -61,6 +63,17 @@ class State:
     """Those that hold only this process's latents, with the axis along which the latents lie."""
     shard: Shard
     latents: int
+
+    @classmethod
+    def of(cls, dictionary: Dictionary, tensors: Mapping[str, Tensor]) -> Self:
+        """Describe some of a dictionary's tensors, or of its optimiser's."""
+        split = {}
+        for name in dictionary.split_by_latent if dictionary.shard.count > 1 else ():
+            split[name] = 0
+            # A parameter's moments are split as it is, but those of a vector are one row.
+            axis = 1 if name in tensors and tensors[name].ndim == 1 else 0
+            split |= {f"optimiser.{moment}.{name}": axis for moment in ("mean", "square")}
+        return cls(tensors, split, dictionary.shard, dictionary.config.n_latents)
 
     def _by_latent(self, name: str) -> Tensor:
         return self.tensors[name].view(self.shard.size(self.latents), -1)

@@ -1,7 +1,7 @@
 """One run, from a cache to a folder with the dictionary's config and weights."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,13 +31,6 @@ from tempbench.training.trainer import TrainConfig, Trainer, samples
 
 START = "start.safetensors"
 """The tensors that were set from the data before the first step, such as the decoder's bias."""
-
-
-def _named(dictionary: Dictionary, names: Iterable[str]) -> State:
-    """Some of a dictionary's tensors, to write or to read."""
-    d, tensors = dictionary, dictionary.state_dict()
-    split = dict.fromkeys(d.split_by_latent if d.shard.count > 1 else (), 0)
-    return State({name: tensors[name] for name in names}, split, d.shard, d.config.n_latents)
 
 
 class Summary(NamedTuple):
@@ -94,14 +87,16 @@ class Setup:
             dictionary.initialise(sampler.draw(count, rng, dictionary.device))
         if folder:
             state = dictionary.state_dict()
-            names = [name for name, t in state.items() if self.shard.any(not t.equal(blank[name]))]
-            _named(dictionary, names).write(folder / START)
+            changed = {n: t for n, t in state.items() if self.shard.any(not t.equal(blank[n]))}
+            State.of(dictionary, changed).write(folder / START)
         return dictionary
 
     def untrained(self, folder: Path) -> Dictionary:
         """The same dictionary as `start` gave, without the cache."""
         dictionary = fresh(self.config, self.training.seed, self.own, self.shard)
-        _named(dictionary, read_tensors(folder / START)).read(folder / START)
+        state = dictionary.state_dict()
+        changed = {name: state[name] for name in read_tensors(folder / START)}
+        State.of(dictionary, changed).read(folder / START)
         return dictionary
 
     def sampler(self, cache: Cache, stream: Stream | None = None) -> Sampler:

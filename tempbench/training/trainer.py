@@ -114,7 +114,7 @@ class Trainer:
             split=dictionary.split_by_latent,
         )
         self.steps_done = self.tokens_seen = 0
-        state = self._state(self._tensors())
+        state = State.of(self.dictionary, self._tensors())
         self.schedule = Schedule(sum(map(state.size, state.tensors)))
         self._sampler = sampler
         self._custom = is_custom(dictionary)
@@ -174,30 +174,23 @@ class Trainer:
         moments = {f"optimiser.{name}": t for name, t in self.optimiser.state().items()}
         return self.dictionary.state_dict() | moments
 
-    def _state(self, tensors: dict[str, Tensor]) -> State:
-        d, split = self.dictionary, {}
-        for name in d.split_by_latent if d.shard.count > 1 else ():
-            split[name] = 0
-            # A parameter's moments are split as it is, but those of a vector are one row.
-            axis = 1 if name in tensors and tensors[name].ndim == 1 else 0
-            split |= {f"optimiser.{moment}.{name}": axis for moment in ("mean", "square")}
-        return State(tensors, split, d.shard, d.config.n_latents)
-
     def parameters(self) -> int:
         """The number of weights that are trained, in all shards."""
         named = self.dictionary.named_parameters()
-        state = self._state({name: p for name, p in named if p.requires_grad})
+        state = State.of(self.dictionary, {name: p for name, p in named if p.requires_grad})
         return sum(math.prod(state.shape(name)) for name in state.tensors)
 
     def write_weights(self, path: Path) -> None:
         """Write the whole dictionary's weights."""
-        self._state(self.dictionary.state_dict()).write(path)
+        State.of(self.dictionary, self.dictionary.state_dict()).write(path)
 
     def save(self, path: Path) -> None:
         """Write a checkpoint: the weights, the optimiser's state and the step."""
         progress = torch.tensor([self.steps_done, self.tokens_seen])
         with self.schedule.saving():
-            self._state(self._tensors() | {"progress": progress}).write(path, checksum=True)
+            State.of(self.dictionary, self._tensors() | {"progress": progress}).write(
+                path, checksum=True
+            )
 
     def restore(self, path: Path) -> None:
         """Continue from a checkpoint that `save` wrote, with any number of processes."""
@@ -206,5 +199,5 @@ class Trainer:
         if self.precision != "fp16":
             # The run may have started on a GPU that needed loss scaling.
             del tensors["optimiser.scale"]
-        self._state(tensors).read(path)
+        State.of(self.dictionary, tensors).read(path)
         self.steps_done, self.tokens_seen = progress.tolist()
