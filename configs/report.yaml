@@ -106,7 +106,7 @@ terms:
   difference: The dictionary's score less its rival's, each as a mean over seeds.
   95% interval: The range of differences that the data and the seeds allow.
   rival: The per-token dictionary that did best on the validation split, and how it was pooled.
-  shuffling: Whether reordering each window's tokens lowers the score. If not, order plays no part.
+  shuffling: Whether reordering each window's tokens clearly lowers the score, which would show that order matters.
   score: The metric that is compared.
   outcome: Whether the interval lies above zero, below it, or neither.
   against: What the dictionary is compared with. It is not pooled.
@@ -133,7 +133,8 @@ terms:
   work: The name of a cache, run, evaluation or other job.
   kind: What the job makes.
   error: The reason that it stopped.
-  data: The pairs that were scored.
+  data: The data that was scored.
+  settings: The evaluation's settings that are not at their defaults.
   rank: Its place by the size of rejected_minus_chosen.
   feature: The feature's number. Follow it to the feature's page.
   length_r: The correlation of its difference within a pair with the difference in length. Near zero is better.

@@ -47,11 +47,9 @@ WHERE cache = ? AND layer = ? AND d_sae = ? AND status = 'done' AND window_size 
     AND arch NOT IN ('tfa', 'tfa-pos')
     AND json_type(config, '$.sizes.stored_length') IS DISTINCT FROM 'NULL'
 """
+_SEEDS = "SELECT seed, path FROM runs WHERE variant = ? AND status = 'done' AND seed IS NOT NULL"
 SCORE_ALL = "repeat this evaluation without naming runs"
-SHARED = (
-    "k_pos",
-    "k_win",
-    "d_sae",
+TRAINING = (
     "steps",
     "batch_size",
     "lr",
@@ -62,6 +60,7 @@ SHARED = (
     "skip_outliers",
     "skip_positions",
 )
+SHARED = ("k_pos", "k_win", "d_sae", *TRAINING)
 """The options that a rival should be trained with too."""
 
 
@@ -109,6 +108,12 @@ class _Scored:
             words += ["--set", f"{name}={options[name]}"]
         return shlex.join(words)
 
+    def trained_like(self, other: "_Scored") -> bool:
+        return all(self.options.get(name) == other.options.get(name) for name in TRAINING)
+
+    def rival_command(self) -> str:
+        return self.train_command("topk", SHARED, self.seeds - {None} or range(1, ENOUGH_SEEDS + 1))
+
     def more_seeds(self) -> str:
         """What to run for three seeds, or for twice as many as there are."""
         first, wanted = self.rows[0], max(ENOUGH_SEEDS - len(self.seeds), len(self.seeds))
@@ -124,6 +129,12 @@ def _has_other_rivals(store: Store, own: _Scored, rivals: Collection[str]) -> bo
     return any(r["variant"] not in rivals and (store.root / r["path"]).exists() for r in runs)
 
 
+def _has_other_seeds(store: Store, own: _Scored) -> bool:
+    """Whether the store could score seeds of this variant that the verdict has gone without."""
+    runs = store.select(_SEEDS, own.rows[0]["variant"])
+    return any(r["seed"] not in own.seeds and (store.root / r["path"]).exists() for r in runs)
+
+
 def _advice(
     store: Store, verdict: Verdict, own: _Scored, rivals: Mapping[str, _Scored]
 ) -> str | None:
@@ -132,19 +143,29 @@ def _advice(
     is_headline_win = verdict.answer == "window helps" and first["task"] is None
     if is_headline_win and _has_other_rivals(store, own, rivals):
         return f"Not every per-token run was compared with it: {SCORE_ALL}."
+    if (
+        is_headline_win
+        and not first["external"]
+        and not any(map(own.trained_like, rivals.values()))
+    ):
+        return (
+            "No rival was trained with the same settings, which may be why it wins. Train one "
+            f"with `{own.rival_command()}`, and evaluate again."
+        )
     if verdict.needs == "rival":
         if _has_other_rivals(store, own, rivals):
             return f"Score it together with its rival: {SCORE_ALL}."
-        seeds = own.seeds - {None} or range(1, ENOUGH_SEEDS + 1)
-        command = own.train_command("topk", SHARED, seeds)
-        return f"Train its rival with `{command}`, and evaluate again."
+        return f"Train its rival with `{own.rival_command()}`, and evaluate again."
     if verdict.needs == "training":
         return (
             "It beats the rival but not clearly its own untrained start, so the gain may not be "
             "learned. Train it for longer, or with a smaller --k-win."
         )
     if verdict.needs == "seeds" and verdict.rival:
-        commands = " and ".join(side.more_seeds() for side in (own, rivals[verdict.rival[0]]))
+        sides = own, rivals[verdict.rival[0]]
+        if any(_has_other_seeds(store, side) for side in sides):
+            return f"The seeds differ too much, and not all were scored: {SCORE_ALL}."
+        commands = " and ".join(side.more_seeds() for side in sides)
         return f"The seeds differ too much. Train {commands}, and evaluate again."
     if verdict.needs == "rows" and gap:
         # The interval narrows with the root of the count, until it no longer holds the margin.

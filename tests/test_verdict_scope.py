@@ -90,6 +90,34 @@ def test_the_advised_rival_gets_the_budget_and_is_one_that_can_be_scored(bench, 
     assert set(bench.sql("FROM runs WHERE arch = 'topk'").k_pos) == {1, 2}
 
 
+def test_a_win_says_so_until_a_rival_is_trained_like_it(bench, cli, monkeypatch):
+    def wins(own, rivals):
+        return decide(own, rivals)._replace(answer="window helps", needs=None)
+
+    monkeypatch.setattr("stages.verdicts.decide", wins)
+    bench.train("topk", k_pos=1, **SIZES)
+    bench.train("txc-base", window=2, k_pos=1, preset="tuned", **SIZES)
+    [said] = bench.eval("tokens").verdicts
+    assert "No rival was trained with the same settings" in said
+    cli(*shlex.split(re.search("`tempbench (.*)`", said)[1]))
+    [said] = bench.eval("tokens").verdicts
+    assert said.startswith("Window helps") and "No rival" not in said
+
+
+def test_seeds_that_are_trained_are_scored_before_more_are_advised(bench, monkeypatch):
+    def too_few(own, rivals):
+        return decide(own, rivals)._replace(answer="undecided", needs="seeds")
+
+    monkeypatch.setattr("stages.verdicts.decide", too_few)
+    first, _ = (
+        bench.train(["topk", "txc-base"], window=2, k_pos=1, seed=n, **SIZES) for n in (1, 2)
+    )
+    [said] = bench.eval("tokens", first).verdicts
+    assert "without naming runs" in said
+    [said] = bench.eval("tokens").verdicts
+    assert "--seed 3,4" in said
+
+
 def test_a_rival_that_was_scored_before_a_window_existed_is_not_its_rival(cli):
     bench = tempbench.Bench(cli.store)
     bench.cache("denoising", sequences=10, held_out_sequences=40, context=12)

@@ -16,7 +16,7 @@ WITHOUT_TEXT = "order"
 
 TABLE_1 = Listing(
     "table-1",
-    "Table 1: the features that most separate rejected from chosen responses (model-labelled)",
+    "Table 1: the features that most separate rejected from chosen responses",
     """\
 SELECT name AS dictionary, seed, run, data, rank, feature, length_r,
        delta AS rejected_minus_chosen, explanation AS label, judge, variant
@@ -192,7 +192,7 @@ def found_features(store: Store, suite: str, eval_ids: Sequence[str]) -> list[Ta
 def preference_labels(store: Store) -> list[Table]:
     """Table 1, if `eval preference` has ranked any features."""
     rows = store.select(f"SELECT * EXCLUDE (dictionary, seed, variant) FROM ({TABLE_1.sql})")
-    return [table_of(rows, TABLE_1.title)] if rows else []
+    return [table_of(rows, f"{TABLE_1.title} (model-labelled)")] if rows else []
 
 
 def best_feature(store: Store, eval_ids: Sequence[str]) -> tuple[str, int] | None:

@@ -186,8 +186,11 @@ def leaderboard_plot(
     def captioned(rows: list[Row]) -> Figure | Table:
         made, about = draw(rows), f"{suite}: {measured_on(rows[0])}."
         if seeds := sorted({row["seeds"] for row in rows if row["variant"] and "seeds" in row}):
-            spread = "standard deviation" if isinstance(made, Table) else "range"
-            several = f" Means over {' or '.join(map(str, seeds))} seeds, with their {spread}."
+            several = f" Means over {' or '.join(map(str, seeds))} seeds."
+            if isinstance(made, Table):
+                several += " ± is their standard deviation."
+            elif not any(axes.images for axes in made.axes):  # a heat map shows no spread
+                several += " Whiskers and bands span them."
             about += " One seed." if seeds == [1] else several
         if isinstance(made, Table):
             return replace(made, notes=[*made.notes, about])

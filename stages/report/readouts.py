@@ -122,7 +122,6 @@ def _figure_3(entries: list[Series]) -> Figure:
 
 
 def _figure_6(entries: list[Series]) -> Figure:
-    entries = [e for e in entries if not (e.variant and e.control)]
     entries.sort(key=lambda e: (not e.variant, -np.mean([row["mean"] for row in e.rows])))
     tasks = sorted({row["task"] for row in entries[0].rows})
     cut = f" (the first {MOST_TASKS} of {len(tasks)} tasks)" if len(tasks) > MOST_TASKS else ""
@@ -205,7 +204,8 @@ ORDER BY {", ".join(COMPARABLE)},
 
 
 _MEANS = "task IS NULL AND metric = 'auc' AND budget >= 5"
-_TASKS = "metric = 'auc' AND task != 'all tasks' AND budget = 160"
+_TASKS = """metric = 'auc' AND task != 'all tasks' AND budget = 160
+    AND (variant IS NULL OR control IS NULL)"""
 PLOTS = [
     _plot("figure-3", _figure_3, "probing", "task IS NULL AND metric = 'auc_bar'"),
     _plot("figure-4b", _detection, "backtracking", "metric = 'pr_auc' AND budget = 8"),

@@ -39,7 +39,9 @@ DESCRIPTION = Description(
     about="Whether steering with one feature induces backtracking.",
     metrics={
         "delta_gc": Metric("Backtracking events added for each question, at the best magnitude."),
-        "delta_gc_held_out": Metric("delta_gc with the magnitude chosen on the other questions."),
+        "delta_gc_held_out": Metric(
+            "Backtracking events added for each question, at a magnitude chosen on other questions."
+        ),
         **{
             f"{metric}_{end}": Metric(f"The {end} end of {metric}'s 95% interval over questions.")
             for metric in ("delta_gc", "delta_gc_held_out")

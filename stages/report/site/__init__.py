@@ -13,12 +13,11 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from stages import descriptions
-from stages.report import feature_figures, links, meanings, readouts
+from stages.report import feature_figures, feature_tables, links, meanings, readouts
 from stages.report.comparisons import interval_text
-from stages.report.features import TABLE_1
 from stages.report.figure_2 import FIGURE_2
 from stages.report.figure_13 import FIGURE_13
-from stages.report.figures import STYLE, Plot
+from stages.report.figures import STYLE
 from stages.report.leaderboards import Leaderboard, each_leaderboard, scores_sql
 from stages.report.poor_runs import POOR_RUNS_SQL, poor_runs_table
 from stages.report.site import answers, browsers, overview, runs
@@ -27,8 +26,8 @@ from stages.report.site.generations import generations
 from stages.report.site.publish import publish
 from stages.report.steering import backtracking, misalignment
 from stages.report.sweeps import sweeps
-from stages.report.variants import Row, Variants
-from stages.table import Table, cell_text, table_of
+from stages.report.variants import Variants
+from stages.table import Table, cell_text
 from stages.verdicts import refresh as refresh_verdicts
 from store import Store
 from tempbench.errors import require
@@ -39,11 +38,6 @@ Page = dict[str, Any]
 """The values that a page's template takes."""
 
 
-def _table_1(rows: list[Row]) -> Table:
-    named = (row | {"dictionary": row["dictionary"].name} for row in rows)
-    return table_of([{n: row[n] for n in row if n != "variant"} for row in named], TABLE_1.title)
-
-
 def _tables(board: Leaderboard) -> list[Table]:
     """Return a leaderboard's tables. Each has its own file, so each says what was measured."""
     ranking, *rest = board.tables
@@ -51,12 +45,12 @@ def _tables(board: Leaderboard) -> list[Table]:
 
 
 PLOTS = [
-    Plot(TABLE_1.name, ["preference"], TABLE_1.sql, _table_1),
     FIGURE_2,
     *readouts.PLOTS,
     *backtracking.PLOTS,
     *misalignment.PLOTS,
     *feature_figures.PLOTS,
+    *feature_tables.PLOTS,
 ]
 """The figures and tables of the suites' pages, which follow the leaderboards in this order."""
 

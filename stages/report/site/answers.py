@@ -188,15 +188,18 @@ def answer(board: Leaderboard, variants: Variants) -> Answer:
         return Answer(board, "No comparison", sentence, [], [], [], {})
     sides, column = _sides(rows, variants), Column(rows[0]["metric"], rows[0]["budget"])
     known = meanings.of_columns(board.description, [column])
+    doubts = [*warnings([*rows, *sides]), *(_few_seeds(rows) if len(rows) > 1 else [])]
+    notes: list[str] = []
     if board.verdicts:
         headline, sentence = _of_verdicts(rows)
         known |= rival_controls(board.description, [{"rival": rival_in_prose(r)} for r in rows])
-        advised = (row for row in rows if row["advice"])
-        notes = [f"{row['dictionary'].name}: {row['advice']}" for row in advised]
+        for row in (row for row in rows if row["advice"]):
+            # Advice on a win is a reason to doubt it, so it is not folded away.
+            place = doubts if row["answer"] == HELPS else notes
+            place.append(f"{row['dictionary'].name}: {row['advice']}")
     else:
         headline, sentence = _of_differences(rows, board.metric(column).better)
         notes = [interval_note(rows)]
-    doubts = [*warnings([*rows, *sides]), *(_few_seeds(rows) if len(rows) > 1 else [])]
     return Answer(board, headline, sentence, rows, doubts, notes, known)
 
 
@@ -218,6 +221,8 @@ def short_answers(answers: Sequence[Answer], variants: Variants) -> Iterator[tup
             lead = f"{place} the window clearly helps in {wins} of {len(real)} comparisons."
             details = [f"{_counted(rest, 'in').capitalize()}."] if rest else []
         details += _few_seeds(real)
+        if any(row["answer"] == HELPS and row["advice"] for row in real):
+            details.append("A win is in doubt, as its rival may not have had a fair chance.")
         if len(rows) > len(real):
             details.append(f"That leaves out {len(rows) - len(real)} with smoke runs.")
         yield lead, " ".join(details)
