@@ -164,9 +164,9 @@ def _advice(
     if verdict.needs == "seeds" and verdict.rival:
         sides = own, rivals[verdict.rival[0]]
         if any(_has_other_seeds(store, side) for side in sides):
-            return f"The seeds differ too much, and not all were scored: {SCORE_ALL}."
+            return f"It needs more seeds, and some are not scored yet: {SCORE_ALL}."
         commands = " and ".join(side.more_seeds() for side in sides)
-        return f"The seeds differ too much. Train {commands}, and evaluate again."
+        return f"It needs more seeds. Train {commands}, and evaluate again."
     if verdict.needs == "rows" and gap:
         # The interval narrows with the root of the count, until it no longer holds the margin.
         factor = ((gap.high - gap.low) / 2 / max(abs(gap.mean - MARGIN), 1e-9)) ** 2

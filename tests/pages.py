@@ -37,7 +37,7 @@ _FITS = """() => {
   return document.documentElement.scrollWidth <= innerWidth && names.every(Boolean);
 }"""
 _PREAMBLE = r"""\documentclass[11pt]{article}\usepackage{booktabs}
-\setlength{\textwidth}{397pt}\setlength{\textheight}{9in}\newbox\measured
+\setlength{\textwidth}{397pt}\setlength{\textheight}{550pt}\newbox\measured
 \AddToHook{env/tabular/before}{\setbox\measured\hbox\bgroup}
 \AddToHook{env/tabular/after}{\egroup\typeout{WIDTH \the\wd\measured}\leavevmode\box\measured}
 \begin{document}

@@ -98,7 +98,7 @@ def plant(store):
         for window, score in zip(txc, own, strict=True):
             rows.score("tokens", data, text, txc[window], score, untrained=0.33)
     rows.score("tokens", "tie", text, smoke, 0.99, untrained=0.3)
-    rows.score("tokens", "alone", text, txc[2], 0.8, untrained=0.3)
+    rows.score("tokens", "alone", text, txc[2], 0.8, untrained=0.85)
 
     toy = rows.cache("tones", "tones")
     rows.score("order", "tones", toy, rows.runs("topk", toy, [1], 10), 0.5, pooled=0.6)

@@ -1,5 +1,6 @@
 """Every figure, really rendered, from the 0.1.0 store and rows inserted beside its own."""
 
+import csv
 import html
 import json
 import re
@@ -166,7 +167,7 @@ def test_every_plot_is_drawn_and_no_figure_is_blank(report):
     names = {plot.name for plot in site.PLOTS} | {"figure-1c", "figure-13"}
     tables = {name for name in names if name.startswith("table")}
     assert names - tables == set(shipped("report")["figures"]) - {"sweep"}
-    for name in tables:
+    for name in tables - {"table-tokens"}:  # this store has no such suite
         assert (out / f"{name}.md").read_text().count("\n|") > 2, name
     for name in names - tables:
         paths = [*out.glob(f"{name}.png"), *out.glob(f"{name}-*.png")]
@@ -186,6 +187,7 @@ def test_each_suite_and_study_fits_explains_itself_and_links_to_features(store, 
     steered = "SELECT DISTINCT feature FROM steering_curves WHERE control IS NULL AND suite = "
     for suite, section, sql in (
         ("preference", "table-1", "FROM preference_features"),
+        ("probing", "table-probing", "FROM probe_features WHERE rank = 1"),
         ("backtracking", "figure-11", f"{steered} 'backtracking'"),
         ("misalignment", "figure-9", f"{steered} 'misalignment'"),
         ("features", "figure-17", "FROM exclusive_features WHERE feature IS NOT NULL"),
@@ -233,6 +235,12 @@ def test_scores_that_nobody_describes_are_shown_plainly(store, report):
     assert ["topk k_pos=1", "0.125"] in rows_of(out / "index.html", "overview")
     [table] = leaderboards(store, ["backtracking"])
     assert table.columns[-1] == "novel"
+
+
+def test_the_overview_shows_the_scores_that_noise_does_not_lift(report):
+    metrics = {row["metric"] for row in csv.DictReader((report[0] / "overview.csv").open())}
+    assert {"delta_gc_held_out", "delta_align_fresh"} <= metrics
+    assert not {"delta_gc", "delta_align"} & metrics
 
 
 def test_gaps_propose_only_what_can_be_run(report):

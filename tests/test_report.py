@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pages
@@ -12,8 +13,10 @@ from planted_scores import HOSTILE, plant
 from playwright.sync_api import expect
 
 from stages.report import site
+from stages.report.comparisons import RANDOM, UNCLEAR
 from stages.report.export import to_latex
 from stages.report.leaderboards import leaderboards
+from stages.report.site import sentences
 from stages.table import Marked, Table
 from store import Store
 from tempbench.shipped import shipped
@@ -64,11 +67,14 @@ def test_the_overview_gives_the_answer_on_a_phones_first_screen(report, chromium
         expect(mixed).to_contain_text(
             "Failed runs, which the means leave out: 1 of txc-base window=4"
         )
+        expect(mixed).to_contain_text("The window helps txc-base window=2, by +0.100")
         expect(tie).to_contain_text("Pooling is enough. That holds for each of 2 dictionaries")
         expect(tie).to_contain_text("That rival is topk k_pos=2, pooled.")
         expect(tie).to_contain_text("Smoke runs that are left out: txc-pro window=4.")
         expect(alone).to_contain_text("Undecided. txc-base window=2 has no rival.")
         expect(alone).to_contain_text("repeat this evaluation without naming runs")
+        expect(alone).to_contain_text("Training did not improve this score for txc-base window=2.")
+        expect(tie).not_to_contain_text("Training did not")
         expect(tones).to_contain_text("not for publication: topk")
 
         # Differences of +0.1 and -0.1 lie as far to the right of zero as to its left.
@@ -85,13 +91,30 @@ def test_the_overview_gives_the_answer_on_a_phones_first_screen(report, chromium
         )
 
 
+def test_a_lead_over_the_sae_is_no_headline_without_one_over_a_random_direction():
+    def row(name, rival, low, high):
+        answer = "higher" if low > 0 else UNCLEAR
+        own = {"dictionary": SimpleNamespace(name=name), "metric": "gain", "budget": None}
+        return own | {"rival": rival, "answer": answer, "difference": (low + high) / 2, "low": low}
+
+    rows = [row("topk", RANDOM, -1, 1), row("txc", "topk", 1, 3), row("txc", RANDOM, -1, 5)]
+    assert sentences.of_differences(rows, "higher") == (
+        "Not clearly better than a random direction",
+        "topk and txc are not clearly different from a random direction (differences of +0.000 to "
+        "+2.000 in gain). txc is better than topk (difference of +2.000 in gain).",
+    )
+    rows[2] = row("txc", RANDOM, 1, 3)
+    headline, sentence = sentences.of_differences(rows, "higher")
+    assert headline == "Mixed" and sentence.startswith("txc is better than a random direction")
+
+
 def test_every_page_fits_and_explains_itself_and_a_tie_is_no_lead(report, chromium):
     out, _ = report
     tables = pages.check_site(chromium, out, out.parent)
     [shown] = [t for t in tables["index.html"] if "0.701 ± 0.001" in str(t["rows"])]
     assert shown["rows"] == [
         ["txc-base window=2", "0.701 ± 0.001", "0.330 ± 0.001"],
-        ["control: pooled topk k_pos=2", "0.700 ± 0.001", ""],
+        ["topk k_pos=2, pooled", "0.700 ± 0.001", ""],
         ["topk k_pos=4", "0.550 ± 0.001", "0.220 ± 0.001"],
     ]
     [runs] = [t for t in tables["runs.html"] if t["section"] == "runs"]

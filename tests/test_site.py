@@ -263,6 +263,7 @@ def test_a_gap_of_a_long_window_is_filled_for_every_run(cli, models, tmp_path):
     boards = "SELECT suite FROM leaderboard GROUP BY suite, protocol HAVING count(DISTINCT run) = 3"
     assert sorted(row["suite"] for row in cli.sql(boards)) == ["core", "tokens"]
     assert not gaps()
+    assert "features.html#run=" in (tmp_path / "site/suite-tokens.html").read_text()
 
 
 def test_runs_show_their_config(site, page):

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 from stages.report.links import file_name
 from stages.table import Table, cell_text, is_bold
 
-TEXT_WIDTH, TEXT_HEIGHT = 397, 520
-"""In points, the text width of NeurIPS and ICLR, and the most that a tabular may be tall."""
+TEXT_WIDTH, TEXT_HEIGHT = 397, 420
+"""In points, the text width of NeurIPS and ICLR, and the most that a tabular may be tall.
+
+That leaves room for a caption and notes on the article class's page of 550.
+"""
 _GAP, _LINE = 8, 10
 """In points, the space between columns and the height of a line of the tables' 8 pt type."""
 _WIDEST, _NARROWEST = 190, 76

@@ -44,7 +44,7 @@ def _first_features(rows: list[Row]) -> Table:
 PLOTS = [
     Plot(TABLE_1.name, ["preference"], TABLE_1.sql, _table_1),
     *(
-        Plot(f"{suite}-features", [suite], _FIRST_FEATURES.format(suite), _first_features)
+        Plot(f"table-{suite}", [suite], _FIRST_FEATURES.format(suite), _first_features)
         for suite in ("probing", "tokens")
     ),
 ]

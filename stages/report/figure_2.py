@@ -6,13 +6,14 @@ from matplotlib.lines import Line2D
 
 from stages.report import figures
 from stages.report.figures import CONTROL_COLOUR, Parts, Plot, drawable, whisker, wrapped
-from stages.report.variants import Row, variants_of
+from stages.report.variants import WITH_NAMES, Row, variants_of
 
 SUITES = ("denoising", "coupling")
-SQL = """\
+SQL = f"""\
 SELECT suite, cache, data, protocol, arch, variant, window_size, k_pos, d_sae, steps, smoke,
-       control, metric, mean, low, high, seeds
+       control, metric, mean, low, high, seeds, dictionary
 FROM summary
+{WITH_NAMES}
 WHERE suite IN ('denoising', 'coupling') AND mean IS NOT NULL AND task IS NULL
     AND metric IN ('r2_global', 'r_global', 'r_local', 'gauc', 'eauc')
     AND coalesce(control, 'pooled') IN ('pooled', 'raw', 'raw_pooled', 'emissions', 'bayes', 'mean')

@@ -71,9 +71,14 @@ def short_name(row: Row) -> str:
 
 
 def entry_name(row: Row) -> Marked:
-    """Name the dictionary or control of a row of `summary`, as a link to its runs."""
+    """Name the dictionary or control of a row of `summary`, as a link to its runs.
+
+    A pooled rival competes, so it is named as in a verdict and not as a control.
+    """
     own = row["dictionary"]
     words = [row["control"] and f"control: {row['control']}", own and own.name]
+    if contends(entry_of(row)):
+        words = [short_name(row)]
     text = " ".join(filter(None, [*words, row["smoke"] and "(smoke)"]))
     return own.linked(text) if own else Marked(text)
 

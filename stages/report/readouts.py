@@ -21,7 +21,7 @@ from stages.report.figures import (
     wrapped,
 )
 from stages.report.leaderboards import COMPARABLE, spread
-from stages.report.variants import Row, Style
+from stages.report.variants import WITH_NAMES, Row, Style
 from stages.table import Table
 from tempbench.evals.description import Metric
 
@@ -194,8 +194,9 @@ def _plot(
 ) -> Plot:
     sql = f"""\
 SELECT {", ".join(COMPARABLE)},
-       arch, variant, smoke, control, task, metric, budget, mean, sd, low, high, seeds
+       arch, variant, smoke, control, task, metric, budget, mean, sd, low, high, seeds, dictionary
 FROM summary
+{WITH_NAMES}
 WHERE suite = '{suite}' AND mean IS NOT NULL AND {condition}
 ORDER BY {", ".join(COMPARABLE)},
          variant, control NULLS FIRST, task, metric, budget

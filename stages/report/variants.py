@@ -25,6 +25,8 @@ JOIN (
 ) USING (variant)
 ORDER BY external, label, variant
 """
+WITH_NAMES = "LEFT JOIN (SELECT variant, name AS dictionary FROM dictionaries) USING (variant)"
+"""Gives a query that the site shows the column `dictionary`, with the names that its pages use."""
 _POOR = f"SELECT variant, runs.seed FROM ({POOR_RUNS_SQL}) JOIN runs USING (run)"
 
 

@@ -110,9 +110,8 @@ def finding(row: Row, is_verdict: bool = True) -> str:
         else f"only {row['seeds']} of the {ENOUGH_SEEDS} seeds advised"
     )
     if row.get("order_matters") is not None:
-        parts.append(
-            f"shuffling {'lowers' if row['order_matters'] else 'does not clearly lower'} it"
-        )
+        effect = "lowers" if row["order_matters"] else "does not clearly lower"
+        parts.append(f"shuffling a window's tokens {effect} it")
     if row["dictionary"].smoke:
         parts.append("a smoke run")
     rival = "its best rival" if is_verdict else row["rival"]

@@ -36,7 +36,10 @@ DESCRIPTION = Description(
     about="The features that separate rejected from chosen responses, and how many merely follow "
     "their length.",
     metrics={
-        "semantic_mass": Metric("The semantic features' share of the top features' total |Δμ|."),
+        "semantic_mass": Metric(
+            "Of the top features' differences between rejected and chosen responses, the share "
+            "from features that hardly follow length."
+        ),
         "semantic": Metric("Top features with |r| under 0.2 against length.", "higher", "count"),
         "mixed": Metric("Top features with |r| from 0.2 to 0.5.", "neither", "count"),
         "length_spurious": Metric("Top features with |r| of 0.5 or more.", "lower", "count"),

@@ -35,7 +35,7 @@ DESCRIPTION = Description(
     name="tokens",
     title="Token labels",
     about="How well a linear probe on a few features of each token's code tells a label of that "
-    "token, and whether a window does better than a per-token code that sees the same tokens.",
+    "token, and whether a window does better than a per-token code pooled over recent tokens.",
     metrics=METRICS,
     columns=[*(Column("pr_auc", n) for n in (5, 1, 20, None)), Column("auc", 1), Column("auc", 5)],
     controls=CONTROLS,

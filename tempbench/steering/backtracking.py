@@ -81,6 +81,7 @@ DESCRIPTION = Description(
     note="delta_gc is a maximum over magnitudes, which noise lifts; delta_gc_held_out is not.",
     recipe="paper-backtracking",
     overview_task="Inducing backtracking",
+    overview_score=Column("delta_gc_held_out"),
     order=61,
 )
 GRID = (0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 10.0, 12.0, 16.0)

@@ -64,6 +64,7 @@ DESCRIPTION = Description(
     "is not.",
     recipe="paper-misalignment",
     overview_task="Steering alignment",
+    overview_score=Column("delta_align_fresh"),
     order=71,
 )
 Setting = tuple[int | None, float]

@@ -1,15 +1,16 @@
 """Each leaderboard's answer in a sentence, with a plot of its differences and their intervals."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import inf
 from operator import itemgetter
+from textwrap import shorten
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from stages.report import meanings
-from stages.report.comparisons import UNCLEAR, interval_note
+from stages.report.comparisons import interval_note
 from stages.report.figures import (
     CONTROL_COLOUR,
     drawable,
@@ -19,22 +20,18 @@ from stages.report.figures import (
     without_smoke,
     wrapped,
 )
-from stages.report.leaderboards import Leaderboard, measured_on
+from stages.report.leaderboards import Leaderboard, column_of, entry_of, measured_on
 from stages.report.links import literal
 from stages.report.meanings import Meanings
+from stages.report.site import sentences
+from stages.report.site.sentences import HELPS
 from stages.report.variants import Row, Variants
-from stages.report.verdicts import finding, rival_controls, rival_in_prose
+from stages.report.verdicts import rival_controls, rival_in_prose
 from tempbench.evals.description import Column
-from tempbench.metrics.verdict import ENOUGH_SEEDS, MARGIN
+from tempbench.metrics.verdict import MARGIN
 
-HELPS = "window helps"
-_COUNTED = {
-    HELPS: "the window helps",
-    "pooling is enough": "pooling is enough",
-    "one token is enough": "one token is enough",
-    "no signal": "there is no signal",
-    "undecided": "it is undecided",
-}
+LONGEST_SETTINGS = 70
+"""Characters of an evaluation's settings in a heading. Its leaderboard has them all."""
 MOST_DRAWN = 60
 """The most rows in the plot that can be downloaded."""
 
@@ -85,7 +82,9 @@ class Answer(NamedTuple):
 
     @property
     def measured_on(self) -> str:
-        return measured_on(self.board.rows[0])
+        row = self.board.rows[0]
+        settings = shorten(row["settings"] or "", LONGEST_SETTINGS, placeholder=" …")
+        return measured_on(row | {"settings": settings})
 
     @property
     def column(self) -> Column:
@@ -104,69 +103,6 @@ class Answer(NamedTuple):
         return Axis.around(self.rows)
 
 
-def _listed(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-
-
-def _counted(rows: Sequence[Row], preposition: str) -> str:
-    counts = Counter(row["answer"] for row in rows)
-    return _listed([f"{_COUNTED[a]} {preposition} {counts[a]}" for a in _COUNTED if counts[a]])
-
-
-def _span(rows: Sequence[Row], rival: str) -> str:
-    """Say how large several differences are."""
-    if not (values := [row["difference"] for row in rows if row["rival"]]):
-        return "They have no rival."
-    heading = Column(rows[0]["metric"], rows[0]["budget"]).heading
-    return f"They differ from {rival} by {min(values):+.3f} to {max(values):+.3f} in {heading}."
-
-
-def _few_seeds(rows: Sequence[Row]) -> list[str]:
-    """Return a sentence on the comparisons that have too few seeds, if there are any."""
-    few = sum(row["seeds"] < ENOUGH_SEEDS for row in rows)
-    subject = "It has" if len(rows) == 1 else "All have"
-    if few < len(rows):
-        subject = f"Of the {len(rows)}, {few} {'has' if few == 1 else 'have'}"
-    return [f"{subject} fewer than the {ENOUGH_SEEDS} seeds advised."] if few else []
-
-
-def _of_verdicts(rows: Sequence[Row]) -> tuple[str, str]:
-    """Return the headline and the sentence for one leaderboard's verdicts."""
-    if len(rows) == 1:
-        return rows[0]["answer"].capitalize(), finding(rows[0])
-    count = f"{len(rows)} dictionaries that read several tokens"
-    span = _span(rows, "the best rival")
-    if len(rivals := {rival_in_prose(row) for row in rows}) == 1 and all(rivals):
-        span += f" That rival is {rivals.pop()}."
-    if len({row["answer"] for row in rows}) == 1:
-        return rows[0]["answer"].capitalize(), f"That holds for each of {count}. {span}"
-    sentence = f"Of {count}, {_counted(rows, 'for')}. {span}"
-    if any(row["answer"] == HELPS for row in rows):
-        sentence += " The intervals are not corrected for trying several."
-    return "Mixed", sentence
-
-
-def _of_differences(rows: Sequence[Row], better: str) -> tuple[str, str]:
-    """Return the headline and the sentence for differences in a score that is `better` one way."""
-
-    def word(row: Row) -> str:
-        if row["low"] is None:
-            return "too early to tell"
-        if row["answer"] == UNCLEAR:
-            return "not clearly different"
-        return "better" if row["answer"] == better else "worse"
-
-    counts = Counter(map(word, rows))
-    headline = word(rows[0]).capitalize() if len(counts) == 1 else "Mixed"
-    if len(rows) == 1:
-        return headline, finding(rows[0], is_verdict=False)
-    span = _span(rows, _listed(sorted({row["rival"] for row in rows})))
-    if len(counts) == 1:
-        return headline, f"That holds for each of {len(rows)} comparisons. {span}"
-    parts = [f"{n} {'is' if n == 1 else 'are'} {word}" for word, n in counts.most_common()]
-    return headline, f"Of {len(rows)} comparisons, {_listed(parts)}. {span}"
-
-
 def _sides(rows: Sequence[Row], variants: Variants) -> list[Row]:
     """Return a row for each dictionary in these comparisons, the rivals included."""
     keys = dict.fromkeys(row[name] for row in rows for name in ("variant", "rival_variant"))
@@ -181,6 +117,19 @@ def _headline_rows(board: Leaderboard) -> list[Row]:
     return without_smoke(sorted(own, key=lambda r: (r["dictionary"].style, r["dictionary"].place)))
 
 
+def _unlearned(board: Leaderboard, sides: Sequence[Row], column: Column) -> list[str]:
+    """Return a sentence on the dictionaries that score no better than their untrained start."""
+    sign = -1 if board.metric(column).better == "lower" else 1
+    scored = (row for row in board.rows if column_of(row) == column and row["mean"] is not None)
+    means = {entry_of(row): sign * row["mean"] for row in scored}
+    names = [
+        own.name
+        for own in (side["dictionary"] for side in sides)
+        if means.get((own.key, "untrained"), -inf) >= means.get((own.key, None), inf)
+    ]
+    return [f"Training did not improve this score for {sentences.named(names)}."] if names else []
+
+
 def answer(board: Leaderboard, variants: Variants) -> Answer:
     """Sum up a leaderboard, with all that could make its answer doubtful."""
     if not (rows := _headline_rows(board)):
@@ -188,17 +137,20 @@ def answer(board: Leaderboard, variants: Variants) -> Answer:
         return Answer(board, "No comparison", sentence, [], [], [], {})
     sides, column = _sides(rows, variants), Column(rows[0]["metric"], rows[0]["budget"])
     known = meanings.of_columns(board.description, [column])
-    doubts = [*warnings([*rows, *sides]), *(_few_seeds(rows) if len(rows) > 1 else [])]
+    doubts = [*warnings([*rows, *sides]), *(sentences.few_seeds(rows) if len(rows) > 1 else [])]
+    doubts += _unlearned(board, sides, column)
     notes: list[str] = []
     if board.verdicts:
-        headline, sentence = _of_verdicts(rows)
+        headline, sentence = sentences.of_verdicts(rows)
+        if "last_token" in board.description.controls:
+            sentence += " Every code is pooled over the text here, the rival's too."
         known |= rival_controls(board.description, [{"rival": rival_in_prose(r)} for r in rows])
         for row in (row for row in rows if row["advice"]):
             # Advice on a win is a reason to doubt it, so it is not folded away.
             place = doubts if row["answer"] == HELPS else notes
             place.append(f"{row['dictionary'].name}: {row['advice']}")
     else:
-        headline, sentence = _of_differences(rows, board.metric(column).better)
+        headline, sentence = sentences.of_differences(rows, board.metric(column).better)
         notes = [interval_note(rows)]
     return Answer(board, headline, sentence, rows, doubts, notes, known)
 
@@ -215,12 +167,16 @@ def short_answers(answers: Sequence[Answer], variants: Variants) -> Iterator[tup
             continue
         rest = [row for row in real if row["answer"] != HELPS]
         if len(real) == 1:
-            lead, details = f"{place} {_COUNTED[real[0]['answer']]}.", ["That is one comparison."]
+            lead, details = (
+                f"{place} {sentences.CLAUSES[real[0]['answer']]}.",
+                ["That is one comparison."],
+            )
         else:
             wins = len(real) - len(rest) or "none"
             lead = f"{place} the window clearly helps in {wins} of {len(real)} comparisons."
-            details = [f"{_counted(rest, 'in').capitalize()}."] if rest else []
-        details += _few_seeds(real)
+            details = [f"{sentences.counted(rest, 'in').capitalize()}."] if rest else []
+            details += [sentences.UNCORRECTED] if 0 < len(rest) < len(real) else []
+        details += sentences.few_seeds(real)
         if any(row["answer"] == HELPS and row["advice"] for row in real):
             details.append("A win is in doubt, as its rival may not have had a fair chance.")
         if len(rows) > len(real):

@@ -41,12 +41,12 @@ class Standing(NamedTuple):
     board: Leaderboard
     column: Column
     ranking: list[Row]
-    """Each architecture's best variant and its best pooling, then the controls that need none."""
+    """Each architecture's best variant and best pooling, the verdicts' rivals, and controls."""
     untrained: dict[str, Row]
     """The control `untrained` of each variant in the ranking that has one."""
     notes: list[str]
-    answer: str
-    """The headline of its answer, which stands beside the scores so that they cannot mislead."""
+    answer: Answer
+    """It stands beside the scores, so that they cannot mislead."""
 
     @property
     def task(self) -> str:
@@ -74,11 +74,23 @@ def _task(suite: Description) -> str:
     return suite.overview_task or suite.title
 
 
+def _is_cited(row: Row, answer: Answer) -> bool:
+    """Whether a verdict rests on this score: its rival's, or that of the rival's last token."""
+    # A rival's name may end with its choice of pooling, in brackets.
+    return answer.is_verdict and any(
+        row["variant"] == verdict["rival_variant"]
+        and (
+            row["control"] == "last_token"
+            or f"{verdict['rival']} (".startswith(f"{short_name(row)} (")
+        )
+        for verdict in answer.rows
+    )
+
+
 def _standing(answer: Answer) -> Standing | None:
     board = answer.board
     present = set(map(column_of, board.rows))
-    # Where there is a verdict, the overview shows the score that it was given by.
-    main = None if board.verdicts else board.description.overview_score
+    main = answer.column if answer.rows else board.description.overview_score
     column = main if main and main in present else board.columns[0]
     scored = [row for row in board.rows if column_of(row) == column and row["mean"] is not None]
     rows, lower = figures.without_smoke(scored), board.metric(column).better == "lower"
@@ -86,8 +98,9 @@ def _standing(answer: Answer) -> Standing | None:
         return None
     pooled = [row for row in rows if row["control"] and contends(entry_of(row))]
     pooled.sort(key=lambda row: -row["mean"] if lower else row["mean"])
-    chosen = [*best.values(), *{row["dictionary"].style: row for row in pooled}.values()]
     keys = {row["variant"] for row in best.values()}
+    chosen = [*best.values(), *{row["dictionary"].style: row for row in pooled}.values()]
+    chosen += [row for row in rows if row["variant"] and _is_cited(row, answer)]
     floors = [
         r for r in rows if not r["variant"] or (r["control"] == "random" and r["variant"] in keys)
     ]
@@ -104,7 +117,7 @@ def _standing(answer: Answer) -> Standing | None:
     if left_out := rows[0].get("left_out"):
         notes.append(f"Smoke runs that are left out: {', '.join(left_out)}.")
     ranking = [scores[column] for scores in ranked([*chosen, *floors], column, lower)]
-    return Standing(board, column, ranking, untrained, notes, answer.headline)
+    return Standing(board, column, ranking, untrained, notes, answer)
 
 
 def standings(answers: Sequence[Answer], described: Sequence[Description]) -> list[Standing]:
@@ -137,7 +150,7 @@ def table(standing: Standing) -> Table:
         lines,
         title=f"{standing.task}: {measured_on(standing.ranking[0])}",
         notes=[
-            f"The answer: {standing.answer.lower()}.",
+            f"{standing.answer.headline}. {standing.answer.sentence}",
             *standing.notes,
             *score_notes(standing.rows),
         ],
@@ -167,7 +180,7 @@ def _panel(axes: Axes, standing: Standing) -> None:
     good = "" if better == "neither" else f"; {better} is better"
     axes.set_xlabel(drawable(standing.column.heading) + good)
     about = fill(drawable(measured_on(standing.ranking[0])), 34, max_lines=3, placeholder="…")
-    about += f"\nThe answer: {standing.answer.lower()}"
+    about += "\n" + fill(f"The answer: {standing.answer.headline.lower()}", 34)
     axes.set_title(drawable(standing.task), loc="left", pad=6 + 9 * len(about.splitlines()))
     where = (0, 1), (0, 2), "axes fraction", "offset points"
     axes.annotate(about, *where, size=7, color=CONTROL_COLOUR, va="bottom")

@@ -13,9 +13,10 @@ from matplotlib.patches import Patch
 
 from stages.report.figures import CONTROL_COLOUR, Features, Plot, Series, leaderboard_plot, series
 from stages.report.leaderboards import COMPARABLE
-from stages.report.variants import Row
+from stages.report.variants import WITH_NAMES, Row
 
-_COLUMNS = f"{', '.join(COMPARABLE)},\n    eval_id, run, arch, variant, seed, smoke, control"
+_COLUMNS = f"""{", ".join(COMPARABLE)},
+    eval_id, run, arch, variant, seed, smoke, control, dictionary"""
 
 plot = partial(leaderboard_plot, suffix="{cache} {protocol:.6}")
 
@@ -24,7 +25,7 @@ def scores_sql(suite: str, metrics: Sequence[str]) -> str:
     """Write a query with a row for each run and control, and a column for each metric."""
     columns = ",\n".join(f"    max(value) FILTER (metric = '{m}') AS {m}" for m in metrics)
     return (
-        f"SELECT {_COLUMNS},\n{columns}\nFROM leaderboard\n"
+        f"SELECT {_COLUMNS},\n{columns}\nFROM leaderboard\n{WITH_NAMES}\n"
         f"WHERE suite = '{suite}' AND eval_id IN (SELECT eval_id FROM steering_curves)\n"
         "GROUP BY ALL\nORDER BY protocol, cache, control NULLS FIRST, variant, seed\n"
     )
@@ -37,6 +38,7 @@ def curves_sql(suite: str, metrics: Sequence[str], metadata: Sequence[str]) -> s
         f"SELECT {_COLUMNS},\n"
         f"    feature, magnitude, metric, value, low, high, n{chosen}\n"
         "FROM steering_curves JOIN (SELECT key AS eval_id, facts FROM work) USING (eval_id)\n"
+        f"{WITH_NAMES}\n"
         f"WHERE suite = '{suite}' AND metric IN ({', '.join(map(repr, metrics))})\n"
         "ORDER BY protocol, cache, control NULLS FIRST, variant, seed, feature, magnitude, metric\n"
     )
