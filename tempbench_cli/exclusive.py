@@ -14,5 +14,8 @@ def exclusive(
     runs: Annotated[list[str] | None, Argument(help="By default every finished run.")] = None,
     store: options.StoreOption = None,
 ) -> None:
-    """Find the feature that each token of a text has most to itself (Figure 17)."""
+    """Find each token's most exclusive feature in a text.
+
+    That is the feature which the token has most to itself, as in the paper's Figure 17.
+    """
     conclude(lambda: options.open_bench(ctx, store).exclusive(text, runs))

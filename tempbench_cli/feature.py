@@ -14,5 +14,5 @@ def feature(
     number: Annotated[int, Argument(metavar="N", help="The feature, counted from 0.")],
     store: options.StoreOption = None,
 ) -> None:
-    """Print what the store knows of a feature: its windows, outputs, explanation and more."""
+    """Print all that the store knows of a feature."""
     show(options.open_bench(ctx, store).feature(run, number))

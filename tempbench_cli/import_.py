@@ -36,7 +36,7 @@ def import_(
     assignments: options.Set = None,
     store: options.StoreOption = None,
 ) -> None:
-    """Make a run of a saved dictionary, or merge another store into this one.
+    """Import a saved dictionary, or merge in another store.
 
     It reads TempBench, SAELens, sparsify, Gemma Scope, dictionary_learning and bare weights.
     """

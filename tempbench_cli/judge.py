@@ -20,7 +20,7 @@ def judge(
         str | None, Option(metavar="MODEL", help="A second judge, to measure agreement with.")
     ] = None,
     label_column: Annotated[
-        str | None, Option(metavar="C", help="Your own labels in --data, likewise.")
+        str | None, Option(metavar="C", help="A column of your labels, to measure agreement with.")
     ] = None,
     all: Annotated[
         bool | None, Option("--all", help="Every generation, not just those that studies need.")
@@ -32,5 +32,8 @@ def judge(
     dry_run: options.DryRun = False,
     store: options.StoreOption = None,
 ) -> None:
-    """Grade the store's generations, or a file's `prompt` and `generation` columns."""
+    """Grade generations with a judge, or explain features.
+
+    It grades the store's generations, or the columns `prompt` and `generation` of --data.
+    """
     conclude(lambda: options.open_bench(ctx, store).judge(**options.settings(ctx)))

@@ -32,7 +32,7 @@ Name = Annotated[str | None, typer.Option(help="A name to refer to it by.")]
 Data = Annotated[
     str | None,
     typer.Option(
-        metavar="SRC", help="A file (JSON Lines, CSV, Parquet, text), a Hub dataset or a source."
+        metavar="SRC", help="A file (JSON Lines, CSV, Parquet, text), a Hub dataset or python-docs."
     ),
 ]
 TextColumn = Annotated[str | None, typer.Option(metavar="C", help="The column of texts.")]

@@ -87,7 +87,7 @@ def report(
     ] = None,
     store: options.StoreOption = None,
 ) -> None:
-    """Print the leaderboards, write the report's site, or query the store."""
+    """Print the leaderboards, write the report, or run SQL."""
     require(sql is None or out is None, "Give --sql or --out, not both. Save a result with `>`.")
     bench = options.open_bench(ctx, store)
     if sql == "" and sys.stdin.isatty():

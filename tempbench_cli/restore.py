@@ -6,7 +6,7 @@ from tempbench_cli import options
 
 
 def restore(ctx: typer.Context, store: options.StoreOption = None) -> None:
-    """Make a damaged or deleted tempbench.duckdb again, from the journal beside it."""
+    """Rebuild a damaged or deleted database from its journal."""
     bench = options.open_bench(ctx, store)
     bench.restore()
     print(f"The database in {bench.path} is sound. `tempbench status` checks the folders.")

@@ -7,7 +7,7 @@ from tempbench_cli.render import say, show
 
 
 def status(ctx: typer.Context, store: options.StoreOption = None) -> None:
-    """List caches and runs, with progress, disk use and the cause of any failure."""
+    """List caches and runs, with their progress and failures."""
     bench = options.open_bench(ctx, store)
     show(tables := bench.status())
     if not tables:

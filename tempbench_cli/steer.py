@@ -20,7 +20,7 @@ def steer(
     adapter: options.Adapter = None,
     data: Annotated[
         str | None,
-        Option(metavar="SRC", help="What to mine on: labelled traces, or users' messages."),
+        Option(metavar="SRC", help="The traces or messages to choose features on."),
     ] = None,
     feature: Annotated[int | None, Option(metavar="N", help="The feature to steer.")] = None,
     prompt: Annotated[str | None, Option(metavar="TEXT", help="For `steer prompt`.")] = None,

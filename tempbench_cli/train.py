@@ -29,7 +29,10 @@ def train(
     layer: Annotated[
         str | None, Option(metavar="L", help="By default the centre of the cache's layers.")
     ] = None,
-    window: Annotated[str | None, Option(metavar="T", help="Positions in a window.")] = None,
+    window: Annotated[
+        str | None,
+        Option(metavar="T", help="Positions in a window; by default 5, or 10 for txc-pro."),
+    ] = None,
     d_sae: Annotated[
         str | None, Option(metavar="N", help="Latents; by default 8 times the model's width.")
     ] = None,

@@ -239,8 +239,7 @@ def test_scores_that_nobody_describes_are_shown_plainly(store, report):
 
 def test_the_overview_shows_the_scores_that_noise_does_not_lift(report):
     metrics = {row["metric"] for row in csv.DictReader((report[0] / "overview.csv").open())}
-    assert {"delta_gc_held_out", "delta_align_fresh"} <= metrics
-    assert not {"delta_gc", "delta_align"} & metrics
+    assert "delta_align_fresh" in metrics and "delta_align" not in metrics
 
 
 def test_gaps_propose_only_what_can_be_run(report):

@@ -1,5 +1,6 @@
 description: Does a window help? A bench where it must, then pythia-70m; in minutes on a CPU.
 parameters:
+  preset: tuned  # for the rival too
   out: tempbench-report
 steps:
   - cache: {model: motifs, held_out_sequences: 500}
@@ -12,7 +13,7 @@ steps:
       batch_size: 256
       lr: 3.0e-3
       warmup_steps: 50
-      preset: tuned
+      preset: ${preset}
       aux_weight: 0
       seed: [1, 2, 3]
   - eval: {suite: order}
@@ -25,7 +26,7 @@ steps:
       batch_size: 256
       lr: 1.0e-3
       warmup_steps: 100
-      preset: tuned
+      preset: ${preset}
   - eval: {suite: core, sequences: 20}
   - eval: {suite: features, sequences: 100}
   - eval: {suite: tokens}

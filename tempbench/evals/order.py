@@ -23,8 +23,8 @@ DESCRIPTION = Description(
     name="order",
     title="Order",
     about="On synthetic data whose labels no single token tells, how well a linear probe on "
-    "each token's code tells them, and whether a window does better than a per-token code that "
-    "sees the same tokens.",
+    "each token's code tells them, and whether a window does better than a per-token code "
+    "pooled over recent tokens.",
     metrics={
         "headline": Metric("auc on all features for tones and switches; pr_auc@1 for motifs."),
         **tokens.METRICS,
