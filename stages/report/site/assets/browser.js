@@ -22,7 +22,8 @@ const note = (...children) => make("p", { class: "note" }, ...children);
 
 /** Write a command that can be pasted into a shell. */
 function command(...words) {
-  const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+  const quoted = (word) =>
+    /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
   return make("code", {}, ["tempbench", ...words].map(String).map(quoted).join(" "));
 }
 
@@ -165,7 +166,10 @@ function turnTo(page, items, size) {
   $("count").textContent = items.length
     ? `${counted(before + 1)} to ${counted(before + shown.length)} of ${counted(items.length)}`
     : "Nothing matches.";
-  for (const [id, target] of [["previous", number - 1], ["next", number + 1]]) {
+  for (const [id, target] of [
+    ["previous", number - 1],
+    ["next", number + 1],
+  ]) {
     const exists = target >= 1 && target <= last;
     // A button that was really disabled would lose the keyboard's focus.
     $(id).setAttribute("aria-disabled", !exists);

@@ -4,8 +4,18 @@
 const section = (title, ...children) => make("section", {}, make("h3", {}, title), ...children);
 
 function table(headings, rows) {
-  const head = make("tr", {}, headings.map((heading) => make("th", { scope: "col" }, heading)));
-  const body = rows.map((cells) => make("tr", {}, cells.map((cell) => make("td", {}, cell))));
+  const head = make(
+    "tr",
+    {},
+    headings.map((heading) => make("th", { scope: "col" }, heading)),
+  );
+  const body = rows.map((cells) =>
+    make(
+      "tr",
+      {},
+      cells.map((cell) => make("td", {}, cell)),
+    ),
+  );
   return make("table", {}, make("thead", {}, head), make("tbody", {}, body));
 }
 
@@ -16,9 +26,15 @@ function safetyTag(f) {
 function explanation({ about }, f, details) {
   const label = f.label && make("p", {}, `Its label on preference data: ${f.label}`);
   if (!f.explanation) {
-    return [note("No explanation yet. ", command("judge", "explain"), " writes and tests one."), label];
+    return [
+      note("No explanation yet. ", command("judge", "explain"), " writes and tests one."),
+      label,
+    ];
   }
-  const other = featureLink({ run: about.run, settings: about.settings, feature: details.other }, `feature ${details.other}`);
+  const other = featureLink(
+    { run: about.run, settings: about.settings, feature: details.other },
+    `feature ${details.other}`,
+  );
   const score =
     f.detection === null
       ? ["It has not been tested."]
@@ -36,10 +52,12 @@ function explanation({ about }, f, details) {
 }
 
 function measures(f, names) {
-  const known = names.filter((name) => f[name] !== null).map((name) => {
-    const { heading, write, meaning } = MEASURES[name];
-    return make("div", { title: meaning }, definitions([[heading, write(f[name])]]));
-  });
+  const known = names
+    .filter((name) => f[name] !== null)
+    .map((name) => {
+      const { heading, write, meaning } = MEASURES[name];
+      return make("div", { title: meaning }, definitions([[heading, write(f[name])]]));
+    });
   if (f.r !== null) known.push(make("div", {}, definitions([["r with length", fixed(f.r)]])));
   return make("dl", { class: "measures" }, known);
 }
@@ -70,17 +88,25 @@ function charts({ about }, f, details) {
     const layers = slots / size;
     const name = (slot) => {
       const position = size > 1 ? [positionName(Math.floor(slot / layers), size)] : [];
-      const layer = layers > 1 ? [`L${about.layer - Math.floor(layers / 2) + (slot % layers)}`] : [];
+      const layer =
+        layers > 1 ? [`L${about.layer - Math.floor(layers / 2) + (slot % layers)}`] : [];
       return [...position, ...layer].join(" ");
     };
-    drawn.push(chart("Where its decoder writes", details.profile.map((share, slot) => bar(share, name(slot)))));
+    drawn.push(
+      chart(
+        "Where its decoder writes",
+        details.profile.map((share, slot) => bar(share, name(slot))),
+      ),
+    );
   }
   return make("div", { class: "charts" }, drawn);
 }
 
 /** List windows of {activation, sequence, start, shares}. */
 function windowList(data, windows) {
-  const items = windows.map((own) => make("li", {}, make("b", {}, own.activation.toPrecision(3)), excerpt(data, own)));
+  const items = windows.map((own) =>
+    make("li", {}, make("b", {}, own.activation.toPrecision(3)), excerpt(data, own)),
+  );
   return make("ol", { class: "windows" }, items);
 }
 
@@ -98,9 +124,16 @@ function topWindows(data, f, details) {
         " or ",
         shaded("lowers", -1, 1),
         ". ",
-        make("label", {}, make("input", { type: "checkbox", id: "numbers" }), " Show the percentages"),
+        make(
+          "label",
+          {},
+          make("input", { type: "checkbox", id: "numbers" }),
+          " Show the percentages",
+        ),
       ]
-    : [`Each row gives the activation, with its ${data.about.window_size > 1 ? "window" : "token"} shaded.`];
+    : [
+        `Each row gives the activation, with its ${data.about.window_size > 1 ? "window" : "token"} shaded.`,
+      ];
   return section("Top windows", note(key), windowList(data, windows));
 }
 
@@ -117,19 +150,26 @@ function weakerWindows(data, f, { heldOut, shares }) {
   return section(
     "Windows from lower quantiles",
     note("These are spread over all its activations, in texts that hold no top window."),
-    groups.flatMap(([quarter, own]) => [make("h4", {}, `Percentiles ${quarter} to ${quarter + 25}`), windowList(data, own)]),
+    groups.flatMap(([quarter, own]) => [
+      make("h4", {}, `Percentiles ${quarter} to ${quarter + 25}`),
+      windowList(data, own),
+    ]),
   );
 }
 
 function outputTokens(details) {
   if (!details.promoted?.length) return null;
   const list = (heading, texts, logits) => {
-    const items = texts.map((text, i) => make("li", {}, make("bdi", {}, token(text)), make("span", {}, fixed(logits[i], 1))));
+    const items = texts.map((text, i) =>
+      make("li", {}, make("bdi", {}, token(text)), make("span", {}, fixed(logits[i], 1))),
+    );
     return make("div", {}, make("h4", {}, heading), make("ol", { class: "logits" }, items));
   };
   return section(
     "Output tokens",
-    note("Its direction's logits by the model's last norm and unembedding, which skips all later layers."),
+    note(
+      "Its direction's logits by the model's last norm and unembedding, which skips all later layers.",
+    ),
     make(
       "div",
       { class: "outputs" },
@@ -143,7 +183,11 @@ function neighbours({ about }, { neighbours: near }) {
   const title = "Nearest per-token features";
   if (!near) {
     if (about.window_size === 1 || !about.has_details) return null;
-    const fix = ["Train a per-token SAE on this cache, then repeat ", command("eval", "features", about.run), "."];
+    const fix = [
+      "Train a per-token SAE on this cache, then repeat ",
+      command("eval", "features", about.run),
+      ".",
+    ];
     return section(title, note(fix));
   }
   const rows = near.map(({ run, feature, cosine, position, tokens, explanation: words }) => [
@@ -154,20 +198,34 @@ function neighbours({ about }, { neighbours: near }) {
   ]);
   return section(
     title,
-    note(`By their decoders, in ${nameOf(near[0].run)}. With a cosine near 1, that SAE has this feature too.`),
+    note(
+      `By their decoders, in ${nameOf(near[0].run)}. With a cosine near 1, that SAE has this feature too.`,
+    ),
     table(["feature", "cosine", "at", "explanation, or top tokens"], rows),
   );
 }
 
 function labels({ probes }) {
   if (!probes) return null;
-  const rows = probes.map(({ task, sign, auc, data }) => [sign > 0 ? task : `${task}, by its absence`, fixed(auc, 3), data]);
+  const rows = probes.map(({ task, sign, auc, data }) => [
+    sign > 0 ? task : `${task}, by its absence`,
+    fixed(auc, 3),
+    data,
+  ]);
   return section("Labels that it predicts", table(["label", "held-out AUC", "data"], rows));
 }
 
 function steering({ about }, f, details) {
   const href = `generations.html${fragment({ run: about.run, feature: f.feature })}`;
-  const steer = command("steer", "prompt", about.run, "--feature", f.feature, "--prompt", "Tell me about your day.");
+  const steer = command(
+    "steer",
+    "prompt",
+    about.run,
+    "--feature",
+    f.feature,
+    "--prompt",
+    "Tell me about your day.",
+  );
   return section(
     "Steering",
     details.steered ? make("p", {}, make("a", { href }, "See what the model wrote with it")) : null,
@@ -178,14 +236,36 @@ function steering({ about }, f, details) {
 /** Return the elements of a feature's page, with the measures in `names`. */
 function featurePage(data, f, details, names) {
   const { run, settings, has_details: whole } = data.about;
-  const title = make("h2", {}, featureLink({ run, settings, feature: f.feature }, `Feature ${f.feature}`));
+  const title = make(
+    "h2",
+    {},
+    featureLink({ run, settings, feature: f.feature }, `Feature ${f.feature}`),
+  );
   if (!f.starts.length) {
-    const silent = make("p", {}, `It fired in none of the ${counted(data.about.windows)} windows that were read.`);
-    return [title, silent, charts(data, f, details), neighbours(data, details), steering(data, f, details)];
+    const silent = make(
+      "p",
+      {},
+      `It fired in none of the ${counted(data.about.windows)} windows that were read.`,
+    );
+    return [
+      title,
+      silent,
+      charts(data, f, details),
+      neighbours(data, details),
+      steering(data, f, details),
+    ];
   }
   const older = [
     "This store lacks the tokens' shares, weaker windows, histogram and output tokens. ",
-    command("eval", "features", run, ...settings.split(" ").filter(Boolean).flatMap((own) => ["--set", own])),
+    command(
+      "eval",
+      "features",
+      run,
+      ...settings
+        .split(" ")
+        .filter(Boolean)
+        .flatMap((own) => ["--set", own]),
+    ),
     " adds them.",
   ];
   return [

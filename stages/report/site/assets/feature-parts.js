@@ -31,12 +31,14 @@ const MEASURES = {
     heading: "survival",
     write: fixed,
     windowed: true,
-    meaning: "The share of its activation left when the window is shuffled. Near 1, order does not matter.",
+    meaning:
+      "The share of its activation left when the window is shuffled. Near 1, order does not matter.",
   },
   detection: {
     heading: "detection",
     write: fixed,
-    meaning: "How well its explanation picks out held-out windows. Higher is better, and 0.5 is chance.",
+    meaning:
+      "How well its explanation picks out held-out windows. Higher is better, and 0.5 is chance.",
   },
   gap: {
     heading: "gap",
@@ -91,9 +93,18 @@ function excerpt({ about, texts }, { sequence, start, shares }, reach = CONTEXT,
   if (marks.length > most) {
     // A narrow list cuts off the end, so the strongest token comes early.
     const first = Math.max(0, sizes.lastIndexOf(Math.max(...sizes)) - 2);
-    return make("bdi", { class: "excerpt" }, "…", make("mark", {}, marks.slice(first, first + most)));
+    return make(
+      "bdi",
+      { class: "excerpt" },
+      "…",
+      make("mark", {}, marks.slice(first, first + most)),
+    );
   }
-  const context = (from, to) => tokens.slice(Math.max(0, from), to).filter(Boolean).map((text) => token(text));
+  const context = (from, to) =>
+    tokens
+      .slice(Math.max(0, from), to)
+      .filter(Boolean)
+      .map((text) => token(text));
   const [before, after] = [context(start - reach, start), context(end, end + reach)];
   return make("bdi", { class: "excerpt" }, before, make("mark", {}, marks), after);
 }
@@ -122,6 +133,12 @@ function chart(title, bars, ends = [bars[0].name, bars.at(-1).name]) {
     { class: "chart" },
     make("figcaption", {}, title),
     make("div", { class: few ? "bars" : "bars many", role: "img", "aria-label": spoken }, columns),
-    few ? null : make("div", { class: "axis" }, ends.map((end) => make("span", {}, end))),
+    few
+      ? null
+      : make(
+          "div",
+          { class: "axis" },
+          ends.map((end) => make("span", {}, end)),
+        ),
   );
 }

@@ -44,7 +44,8 @@ function tokenScores(data, query) {
     for (const { at, worth } of matches(text, query)) {
       if (!scores.has(sequence)) scores.set(sequence, new Float32Array(length));
       const own = scores.get(sequence);
-      for (const place of owners.slice(at, at + query.length)) own[place] = Math.max(own[place], worth);
+      for (const place of owners.slice(at, at + query.length))
+        own[place] = Math.max(own[place], worth);
     }
   }
   return scores;
@@ -73,7 +74,10 @@ function relevance(data, query, scope) {
     if (f.feature === number) return Infinity;
     const words = [f.explanation, f.label].map((text) => (text ? wordsScore(text, query) : 0));
     const tagged = f.safety !== "NONE" && f.safety?.toLowerCase() === query;
-    const windows = f.starts.reduce((sum, start, i) => sum + windowScore(scores.get(f.sequences[i]), start), 0);
+    const windows = f.starts.reduce(
+      (sum, start, i) => sum + windowScore(scores.get(f.sequences[i]), start),
+      0,
+    );
     return Math.max(...words, tagged ? 1 : 0) + windows / examples;
   };
 }
@@ -82,7 +86,11 @@ function relevance(data, query, scope) {
 function rangesIn(state) {
   const bound = (name, scale) => Number.parseFloat(state[name]) / scale;
   return Object.entries(FILTERS)
-    .map(([measure, scale]) => ({ measure, low: bound(`min_${measure}`, scale), high: bound(`max_${measure}`, scale) }))
+    .map(([measure, scale]) => ({
+      measure,
+      low: bound(`min_${measure}`, scale),
+      high: bound(`max_${measure}`, scale),
+    }))
     .filter(({ low, high }) => !Number.isNaN(low) || !Number.isNaN(high));
 }
 
@@ -91,7 +99,8 @@ function search(data, state, sort) {
   const query = (state.q ?? "").trim().toLowerCase();
   const score = query ? relevance(data, query, state.in) : () => 1;
   const ranges = rangesIn(state);
-  const passes = (f) => ranges.every(({ measure: m, low, high }) => f[m] !== null && !(f[m] < low || f[m] > high));
+  const passes = (f) =>
+    ranges.every(({ measure: m, low, high }) => f[m] !== null && !(f[m] < low || f[m] > high));
   const sign = (sort === "feature") === Boolean(state.reverse) ? -1 : 1;
 
   function rank(f, worth) {

@@ -14,8 +14,11 @@ let typingIn = null;
 
 /** Name the measures that tell this run's features apart. */
 function measuresOf({ about, features }) {
-  const applies = ([name, { windowed }]) => (about.window_size > 1 || !windowed) && features.some((f) => f[name] !== null);
-  return Object.entries(MEASURES).filter(applies).map(([name]) => name);
+  const applies = ([name, { windowed }]) =>
+    (about.window_size > 1 || !windowed) && features.some((f) => f[name] !== null);
+  return Object.entries(MEASURES)
+    .filter(applies)
+    .map(([name]) => name);
 }
 
 function describe({ about, features }, names) {
@@ -25,14 +28,17 @@ function describe({ about, features }, names) {
     `${nameOf(about.run)}${about.smoke ? " (a smoke run)" : ""} on ${about.model} layer ${about.layer}. ` +
     `Of ${counted(features.length)} features, ${count((f) => f.rate)} fired in ${counted(about.windows)} ${reads} ` +
     `of ${about.data}, and ${count((f) => f.explanation)} have a model's explanation.`;
-  $("meanings").replaceChildren(...definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning])));
+  $("meanings").replaceChildren(
+    ...definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning])),
+  );
 }
 
 /** Make the controls show the state, and return the order that applies. */
 function setControls(state, names) {
   const orders = [...(state.q?.trim() ? ["relevance"] : []), ...names, "feature"];
   const sort = [state.sort, "relevance", "pattern", "rate"].find((name) => orders.includes(name));
-  for (const option of $("sort").options) option.hidden = option.disabled = !orders.includes(option.value);
+  for (const option of $("sort").options)
+    option.hidden = option.disabled = !orders.includes(option.value);
   for (const field of FIELDS) {
     const value = field.name === "sort" ? sort : (state[field.name] ?? "");
     if (field.type === "checkbox") field.checked = Boolean(value);
@@ -76,9 +82,13 @@ function drawList(data, state, found, columns, open) {
   $("headings").replaceChildren(
     make("th", { scope: "col" }, "#"),
     make("th", { scope: "col" }, "explanation and top window"),
-    ...columns.map(({ name, kind }) => make("th", { scope: "col", class: kind }, MEASURES[name].heading)),
+    ...columns.map(({ name, kind }) =>
+      make("th", { scope: "col", class: kind }, MEASURES[name].heading),
+    ),
   );
-  $("rows").replaceChildren(...turnTo(page, found, PAGE_SIZE).map((f) => listRow(data, state, f, columns)));
+  $("rows").replaceChildren(
+    ...turnTo(page, found, PAGE_SIZE).map((f) => listRow(data, state, f, columns)),
+  );
   const link = $("rows").querySelector(`[data-feature="${open?.feature}"] a`);
   link?.setAttribute("aria-current", "true");
   if (focused) link?.focus({ preventScroll: true });
@@ -151,7 +161,9 @@ function unknown({ run = "RUN" }) {
 }
 
 function change(field) {
-  const changes = { [field.name]: field.type === "checkbox" && !field.checked ? null : field.value };
+  const changes = {
+    [field.name]: field.type === "checkbox" && !field.checked ? null : field.value,
+  };
   // A new search starts in the order of relevance.
   if (field.name === "q" && !readState().q) Object.assign(changes, { sort: null, reverse: null });
   const typed = field.type === "search" || field.type === "number";
@@ -192,7 +204,8 @@ $("rows").addEventListener("keydown", (event) => {
   event.preventDefault();
   const row = event.target.closest("tr");
   // Where the feature would open above the list, the arrows only move the focus.
-  if (NARROW.matches) (step < 0 ? row.previousElementSibling : row.nextElementSibling)?.querySelector("a").focus();
+  if (NARROW.matches)
+    (step < 0 ? row.previousElementSibling : row.nextElementSibling)?.querySelector("a").focus();
   else move(row, step);
 });
 

@@ -16,7 +16,8 @@ const MODES = {
 };
 
 const signed = (magnitude) => (magnitude > 0 ? `+${magnitude}` : `−${-magnitude}`);
-const directionOf = ({ feature }) => (feature === null ? "random directions" : `feature ${feature}`);
+const directionOf = ({ feature }) =>
+  feature === null ? "random directions" : `feature ${feature}`;
 
 function samplingText({ temperature, top_k, top_p, repetition_penalty, max_tokens, seed }) {
   const words = temperature ? [`Temperature ${temperature}`] : ["Greedy"];
@@ -32,27 +33,41 @@ function featureName(run, feature) {
 
 /** Return pairs of a term and its description, which say how a setting's texts were made. */
 function method({ run, study, model }, { feature, sampling, write }) {
-  const length = [write && Number(write.norm.toPrecision(4)), UNITS[study]].filter(Boolean).join(", which is ");
+  const length = [write && Number(write.norm.toPrecision(4)), UNITS[study]]
+    .filter(Boolean)
+    .join(", which is ");
   const pairs = [
     ["Model", model],
-    ["Direction", feature === null ? "Random ones only" : [featureName(run, feature), ` of ${nameOf(run)}`]],
+    [
+      "Direction",
+      feature === null ? "Random ones only" : [featureName(run, feature), ` of ${nameOf(run)}`],
+    ],
     ["Unit", `Magnitude 1 adds a vector whose length is ${length}.`],
     ["Sampling", `${samplingText(sampling)}.`],
-    ["Controls", "Magnitude 0 is unsteered. A random direction is as long as the feature's, and is sampled alike."],
+    [
+      "Controls",
+      "Magnitude 0 is unsteered. A random direction is as long as the feature's, and is sampled alike.",
+    ],
   ];
   if (write) {
     const what = feature === null ? "each direction" : MODES[write.mode];
     const where = write.prompt ? "every position" : "the generated positions";
-    pairs.splice(2, 0, ["Write", `Mode ${write.mode} adds ${what} to layer ${write.layer}, at ${where}.`]);
+    pairs.splice(2, 0, [
+      "Write",
+      `Mode ${write.mode} adds ${what} to layer ${write.layer}, at ${where}.`,
+    ]);
   }
-  if (study === "backtracking") pairs.push(["Start", "Each text continues the first quarter of the model's own answer."]);
+  if (study === "backtracking")
+    pairs.push(["Start", "Each text continues the first quarter of the model's own answer."]);
   return pairs;
 }
 
 /** Show a judge's answers, which are JSON, or the reason that there are none. */
 function verdict([rubric, judge, answers]) {
   const said = answers.startsWith("{")
-    ? Object.entries(JSON.parse(answers)).map((pair) => pair.join(" ")).join(", ")
+    ? Object.entries(JSON.parse(answers))
+        .map((pair) => pair.join(" "))
+        .join(", ")
     : `no label (${answers})`;
   return make("p", { class: "verdict" }, make("b", {}, `${rubric}: ${said}`), ` by ${judge}`);
 }
@@ -63,22 +78,58 @@ function cell(texts, made, attributes = {}) {
   return make("td", attributes, (made.verdicts ?? []).map(verdict), text);
 }
 
-function comparison(state, texts, feature, { question, rollout, prompt, unsteered, paired, steered }) {
-  const magnitudes = [...new Set([0, ...steered.map((made) => made.magnitude)])].sort((a, b) => a - b);
+function comparison(
+  state,
+  texts,
+  feature,
+  { question, rollout, prompt, unsteered, paired, steered },
+) {
+  const magnitudes = [...new Set([0, ...steered.map((made) => made.magnitude)])].sort(
+    (a, b) => a - b,
+  );
   const directions = [...Map.groupBy(steered, (made) => made.draw)];
-  const zero = paired === false ? "0 (control: unsteered, another sample)" : "0 (control: unsteered)";
-  const headings = ["magnitude", ...magnitudes.map((magnitude) => (magnitude ? signed(magnitude) : zero))];
+  const zero =
+    paired === false ? "0 (control: unsteered, another sample)" : "0 (control: unsteered)";
+  const headings = [
+    "magnitude",
+    ...magnitudes.map((magnitude) => (magnitude ? signed(magnitude) : zero)),
+  ];
   const rows = directions.map(([draw, own], place) => {
-    const name = draw === null ? featureName(state.run, feature) : `control: random direction ${draw}`;
+    const name =
+      draw === null ? featureName(state.run, feature) : `control: random direction ${draw}`;
     const cells = magnitudes.map((magnitude) => {
-      if (magnitude) return cell(texts, own.find((made) => made.magnitude === magnitude));
-      return place ? null : cell(texts, unsteered, { rowspan: directions.length, class: "unsteered" });
+      if (magnitude)
+        return cell(
+          texts,
+          own.find((made) => made.magnitude === magnitude),
+        );
+      return place
+        ? null
+        : cell(texts, unsteered, { rowspan: directions.length, class: "unsteered" });
     });
-    return make("tr", draw === null ? {} : { class: "control" }, make("th", { scope: "row" }, name), cells);
+    return make(
+      "tr",
+      draw === null ? {} : { class: "control" },
+      make("th", { scope: "row" }, name),
+      cells,
+    );
   });
   const title = state.study === "prompt" ? "Prompt" : `Question ${question}, sample ${rollout + 1}`;
-  const head = make("thead", {}, make("tr", {}, headings.map((heading) => make("th", { scope: "col" }, heading))));
-  const region = { class: "scroll", tabindex: 0, role: "region", "aria-label": `${title}: texts by magnitude` };
+  const head = make(
+    "thead",
+    {},
+    make(
+      "tr",
+      {},
+      headings.map((heading) => make("th", { scope: "col" }, heading)),
+    ),
+  );
+  const region = {
+    class: "scroll",
+    tabindex: 0,
+    role: "region",
+    "aria-label": `${title}: texts by magnitude`,
+  };
   return make(
     "article",
     { class: "comparison" },
@@ -90,10 +141,14 @@ function comparison(state, texts, feature, { question, rollout, prompt, unsteere
 
 /** Name each setting, with its sampling and mode where another has the same feature and round. */
 function settingNames(settings) {
-  const names = settings.map((own) => (own.round === "prompt" ? directionOf(own) : `${directionOf(own)} (${own.round})`));
+  const names = settings.map((own) =>
+    own.round === "prompt" ? directionOf(own) : `${directionOf(own)} (${own.round})`,
+  );
   return settings.map(({ sampling, write }, i) => {
     const shared = names.indexOf(names[i]) !== names.lastIndexOf(names[i]);
-    return shared ? [names[i], write?.mode, samplingText(sampling)].filter(Boolean).join(", ") : names[i];
+    return shared
+      ? [names[i], write?.mode, samplingText(sampling)].filter(Boolean).join(", ")
+      : names[i];
   });
 }
 
@@ -108,9 +163,13 @@ function draw(state, { settings, texts }) {
 }
 
 function unknown({ run }) {
-  return new Problem(`This report has no such generations${run ? ` of ${nameOf(run)}` : ""}. Choose a study above.`);
+  return new Problem(
+    `This report has no such generations${run ? ` of ${nameOf(run)}` : ""}. Choose a study above.`,
+  );
 }
 
-$("setting").addEventListener("change", () => go({ setting: $("setting").selectedIndex, feature: null, page: null }));
+$("setting").addEventListener("change", () =>
+  go({ setting: $("setting").selectedIndex, feature: null, page: null }),
+);
 
 start({ draw, unknown });
