@@ -99,9 +99,12 @@ _NEIGHBOURS = f"""
 SELECT rival AS run, neighbour AS feature, cosine, position
 FROM feature_neighbours n {_ONE.replace("feature", "n.feature")} ORDER BY rank
 """
+LEAST_AUC = 0.6
+"""A feature is said to predict a label from this AUC up."""
 _LABELS = f"""
 SELECT task AS label, sign, rank, auc, data, suite, settings
-FROM probe_features {_OF_RUN} ORDER BY auc DESC, task
+FROM probe_features {_OF_RUN} AND auc BETWEEN {LEAST_AUC} AND 1
+ORDER BY auc DESC, task
 """
 _GAPS = f"""
 SELECT rank, delta AS "Δμ", length_r AS "r with length", tier, data
@@ -119,7 +122,7 @@ _NOTES = {
     _OUTPUTS: "Its direction's logits by the model's last norm and unembedding.",
     _NEIGHBOURS: "By their decoders. position is where in the window each fits best, from 0.",
     _LABELS: "With sign 1 it rises with the label, and with -1 it predicts it by its absence. "
-    "auc is its own, on held-out rows.",
+    f"auc is its own, on held-out rows: 0.5 is chance, and those below {LEAST_AUC} are left out.",
     _GAPS: "Δμ is its mean on rejected responses less that on chosen ones.",
 }
 
@@ -221,7 +224,10 @@ def describe_feature(store: Store, run_key: str, feature: int) -> list[Table]:
     collect = f"Not collected yet; {features} does that."
     no_profile = "This dictionary has no decoder." if eval_id else collect
     no_windows = f"It fired on none of the text that {features} read." if eval_id else collect
-    no_labels = f"No probe has chosen it; {probing} with --data tries your own labels."
+    no_labels = (
+        f"None is known with an AUC of {LEAST_AUC} or more, where 0.5 is chance; "
+        f"{probing} with --data tries your own labels."
+    )
     no_rank = f"It is not among the top features of {preference}, or that has not run."
 
     def table(title: str, sql: str, key: str | None, if_empty: str = "") -> Table:

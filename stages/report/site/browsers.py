@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from stages.report.features import LEAST_AUC
 from store import Store
 
 PART = 256
@@ -75,7 +76,7 @@ neighbours AS (
 probes AS (
     SELECT feature, list({'task': task, 'sign': sign, 'auc': auc, 'data': data} ORDER BY auc DESC)
         AS probes
-    FROM probe_features WHERE run = $2 AND isfinite(auc) GROUP BY feature
+    FROM probe_features WHERE run = $2 AND auc BETWEEN $3 AND 1 GROUP BY feature
 )
 SELECT to_json({
     'profile': [round(m::DOUBLE, 3) FOR m IN f.profile],
@@ -148,9 +149,10 @@ def features(store: Store, names: Mapping[str, str]) -> Iterator[Choice]:
     counts = Counter(evaluation["run"] for evaluation in evaluations)
     for evaluation in evaluations:
         key, run, settings = (evaluation[name] for name in ("eval_id", "run", "settings"))
-        about = json.dumps(evaluation | {"part": PART})
+        about = json.dumps(evaluation | {"part": PART, "leastAuc": LEAST_AUC})
         texts = json.dumps({row["sequence"]: row["tokens"] for row in store.select(_TEXTS, key)})
-        listed, details = _array(store.select(_LIST, key, run)), store.select(_DETAILS, key, run)
+        listed = _array(store.select(_LIST, key, run))
+        details = store.select(_DETAILS, key, run, LEAST_AUC)
         yield Choice(
             f"{names[run]} ({settings})" if settings and counts[run] > 1 else names[run],
             {"run": run, "settings": settings},

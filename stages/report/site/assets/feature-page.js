@@ -205,14 +205,18 @@ function neighbours({ about }, { neighbours: near }) {
   );
 }
 
-function labels({ probes }) {
+function labels({ about }, { probes }) {
   if (!probes) return null;
   const rows = probes.map(({ task, sign, auc, data }) => [
     sign > 0 ? task : `${task}, by its absence`,
     fixed(auc, 3),
     data,
   ]);
-  return section("Labels that it predicts", table(["label", "held-out AUC", "data"], rows));
+  return section(
+    "Labels that it predicts",
+    note(`An AUC of 0.5 is chance and 1 is perfect. Those below ${about.leastAuc} are left out.`),
+    table(["label", "held-out AUC", "data"], rows),
+  );
 }
 
 function steering({ about }, f, details) {
@@ -276,7 +280,7 @@ function featurePage(data, f, details, names) {
     charts(data, f, details),
     topWindows(data, f, details),
     make("div", { class: "beside" }, outputTokens(details), neighbours(data, details)),
-    labels(details),
+    labels(data, details),
     weakerWindows(data, f, details),
     steering(data, f, details),
   ];
