@@ -4,6 +4,7 @@
 
 const $ = (id) => document.getElementById(id);
 const counted = (number) => number.toLocaleString("en");
+const numberOf = (number, noun) => `${counted(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 /** Make an element. Strings become text nodes, so users' text is never read as markup. */
 function make(tag, attributes, ...children) {
@@ -89,7 +90,8 @@ async function load(path) {
   if (asked !== location.hash) throw new Outdated();
   if (data === undefined) {
     throw new Problem(
-      `The report's file ${path} is missing or damaged. Copy the whole folder, or write it again with `,
+      `The report's file ${path} is missing or damaged. `,
+      "Copy the whole folder, or write it again with ",
       command("report", "--out", "FOLDER"),
       ".",
     );

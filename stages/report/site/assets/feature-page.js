@@ -52,14 +52,16 @@ function explanation({ about }, f, details) {
 }
 
 function measures(f, names) {
-  const known = names
-    .filter((name) => f[name] !== null)
-    .map((name) => {
-      const { heading, write, meaning } = MEASURES[name];
-      return make("div", { title: meaning }, definitions([[heading, write(f[name])]]));
-    });
-  if (f.r !== null) known.push(make("div", {}, definitions([["r with length", fixed(f.r)]])));
-  return make("dl", { class: "measures" }, known);
+  const known = names.filter((name) => f[name] !== null);
+  const values = known.map((name) => {
+    const { heading, write, meaning } = MEASURES[name];
+    return make("div", { title: meaning }, definitions([[heading, write(f[name])]]));
+  });
+  const summary = make("summary", {}, "What these mean");
+  return [
+    make("dl", { class: "measures" }, values),
+    make("details", { class: "note" }, summary, make("dl", {}, meanings(known))),
+  ];
 }
 
 function histogram({ histogram: counts, activations: [peak] }) {
@@ -67,10 +69,10 @@ function histogram({ histogram: counts, activations: [peak] }) {
   const bars = counts.map((count, bin) => ({
     height: Math.log1p(count),
     name: `${edge(bin)} to ${edge(bin + 1)}`,
-    value: `${counted(count)} windows`,
+    value: numberOf(count, "window"),
   }));
   const total = counts.reduce((sum, count) => sum + count);
-  return chart(`Its ${counted(total)} activations (log count)`, bars, [0, peak]);
+  return chart(`Its ${numberOf(total, "activation")} (log count)`, bars, [0, peak]);
 }
 
 function charts({ about }, f, details) {
@@ -117,9 +119,11 @@ function topWindows(data, f, details) {
     start,
     shares: details.shares?.[i],
   }));
+  const read = data.about.window_size > 1 ? "window" : "token";
   const key = details.shares?.length
     ? [
-        "Each row gives the activation, with the window underlined. A token is shaded by its share of it: ",
+        "Each row gives the activation, with the window underlined. ",
+        "A token is shaded by its share of it: ",
         shaded("raises", 1, 1),
         " or ",
         shaded("lowers", -1, 1),
@@ -131,9 +135,7 @@ function topWindows(data, f, details) {
           " Show the percentages",
         ),
       ]
-    : [
-        `Each row gives the activation, with its ${data.about.window_size > 1 ? "window" : "token"} shaded.`,
-      ];
+    : [`Each row gives the activation, with its ${read} shaded.`];
   return section("Top windows", note(key), windowList(data, windows));
 }
 
@@ -168,7 +170,8 @@ function outputTokens(details) {
   return section(
     "Output tokens",
     note(
-      "Its direction's logits by the model's last norm and unembedding, which skips all later layers.",
+      "Its direction's logits by the model's last norm and unembedding, ",
+      "which skips all later layers.",
     ),
     make(
       "div",
@@ -199,7 +202,8 @@ function neighbours({ about }, { neighbours: near }) {
   return section(
     title,
     note(
-      `By their decoders, in ${nameOf(near[0].run)}. With a cosine near 1, that SAE has this feature too.`,
+      `By their decoders, in ${nameOf(near[0].run)}. `,
+      "With a cosine near 1, that SAE has this feature too.",
     ),
     table(["feature", "cosine", "at", "explanation, or top tokens"], rows),
   );
@@ -275,7 +279,7 @@ function featurePage(data, f, details, names) {
   return [
     title,
     ...explanation(data, f, details),
-    measures(f, names),
+    ...measures(f, names),
     whole ? null : note(older),
     charts(data, f, details),
     topWindows(data, f, details),

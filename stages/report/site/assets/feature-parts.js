@@ -32,7 +32,8 @@ const MEASURES = {
     write: fixed,
     windowed: true,
     meaning:
-      "The share of its activation left when the window is shuffled. Near 1, order does not matter.",
+      "The share of its activation left when the window is shuffled. " +
+      "Near 1, order does not matter.",
   },
   detection: {
     heading: "detection",
@@ -45,7 +46,17 @@ const MEASURES = {
     write: (value) => value?.toPrecision(2) ?? "",
     meaning: "Its mean on rejected responses less that on chosen ones.",
   },
+  r: {
+    heading: "r with length",
+    write: fixed,
+    meaning:
+      "The correlation, over preference pairs, of its gap with the responses' gap in length. " +
+      "Near 0 is better: near 1 or −1, it may only be measuring length.",
+  },
 };
+
+const meanings = (names) =>
+  definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning]));
 
 /** Show one token. A line break becomes a sign, so that an excerpt stays on one line. */
 function token(text, attributes = {}) {
@@ -114,7 +125,7 @@ function positionName(position, size) {
   return position === size - 1 ? "t" : `t−${size - 1 - position}`;
 }
 
-/** Draw bars of {height, name, value}. A few are each labelled; many get the `ends` of their axis. */
+/** Draw bars of {height, name, value}. A few are each labelled; many get an axis's `ends`. */
 function chart(title, bars, ends = [bars[0].name, bars.at(-1).name]) {
   const top = Math.max(...bars.map((bar) => bar.height)) || 1;
   const few = bars.length <= 8;

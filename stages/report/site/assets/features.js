@@ -22,15 +22,15 @@ function measuresOf({ about, features }) {
 }
 
 function describe({ about, features }, names) {
-  const count = (test) => counted(features.filter(test).length);
+  const count = (test) => features.filter(test).length;
+  const [fired, explained] = [count((f) => f.rate), count((f) => f.explanation)];
   const reads = about.window_size > 1 ? `windows of ${about.window_size} tokens` : "tokens";
   $("about").textContent =
-    `${nameOf(about.run)}${about.smoke ? " (a smoke run)" : ""} on ${about.model} layer ${about.layer}. ` +
-    `Of ${counted(features.length)} features, ${count((f) => f.rate)} fired in ${counted(about.windows)} ${reads} ` +
-    `of ${about.data}, and ${count((f) => f.explanation)} have a model's explanation.`;
-  $("meanings").replaceChildren(
-    ...definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning])),
-  );
+    `${nameOf(about.run)}${about.smoke ? " (a smoke run)" : ""} ` +
+    `on ${about.model} layer ${about.layer}. Of ${numberOf(features.length, "feature")}, ` +
+    `${counted(fired)} fired in ${counted(about.windows)} ${reads} of ${about.data}, ` +
+    `and ${counted(explained)} ${explained === 1 ? "has" : "have"} a model's explanation.`;
+  $("meanings").replaceChildren(...meanings(names));
 }
 
 /** Make the controls show the state, and return the order that applies. */
@@ -50,7 +50,7 @@ function setControls(state, names) {
   return sort;
 }
 
-/** Choose up to four measures, as {name, kind}. That of the order is always there, even on a phone. */
+/** Choose up to four measures, as {name, kind}. That of the order is there even on a phone. */
 function columnsFor(names, sort) {
   const main = names.includes(sort) ? sort : "rate";
   const others = names.filter((name) => name !== main).slice(0, 3);
@@ -147,7 +147,8 @@ async function draw(state, data, stem) {
   $("detail").replaceChildren(backToList(), ...parts.filter(Boolean));
   if (numbers) $("numbers")?.click();
   $("detail").classList.toggle("chosen", Boolean(chosen) || state.feature !== undefined);
-  document.title = `${open ? `Feature ${open.feature} of ` : ""}${nameOf(data.about.run)} · TempBench`;
+  const subject = open ? `Feature ${open.feature} of ` : "";
+  document.title = `${subject}${nameOf(data.about.run)} · TempBench`;
   if (state.feature !== undefined && state.feature !== last.feature) reveal();
   last.feature = state.feature;
 }
