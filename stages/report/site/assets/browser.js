@@ -14,7 +14,7 @@ function make(tag, attributes, ...children) {
   return node;
 }
 
-const RUN_NAMES = new Map(JSON.parse($("controls").dataset.names));
+const RUN_NAMES = new Map(JSON.parse(document.currentScript.dataset.names));
 
 /** Turn a run's name in commands into the one that it has on every page. */
 const nameOf = (run) => RUN_NAMES.get(run) ?? run;

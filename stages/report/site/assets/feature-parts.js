@@ -153,3 +153,13 @@ function chart(title, bars, ends = [bars[0].name, bars.at(-1).name]) {
         ),
   );
 }
+
+/** Return the Problem of a link to features that the report lacks. */
+function notCollected({ run = "RUN", feature }) {
+  const wanted = feature === undefined ? "the features" : `feature ${feature}`;
+  return new Problem(
+    `This report lacks ${wanted} of ${nameOf(run)}. Collect that run's features with `,
+    command("eval", "features", run),
+    " and write the report again.",
+  );
+}

@@ -153,14 +153,6 @@ async function draw(state, data, stem) {
   last.feature = state.feature;
 }
 
-function unknown({ run = "RUN" }) {
-  return new Problem(
-    `This report has no such features of ${nameOf(run)}. Choose another run, or collect them with `,
-    command("eval", "features", run),
-    " and write the report again.",
-  );
-}
-
 function change(field) {
   const changes = {
     [field.name]: field.type === "checkbox" && !field.checked ? null : field.value,
@@ -217,4 +209,4 @@ document.addEventListener("keydown", (event) => {
   $("search").focus();
 });
 
-start({ draw, unknown, kept: FIELDS.map((field) => field.name) });
+start({ draw, unknown: notCollected, kept: FIELDS.map((field) => field.name) });
