@@ -11,6 +11,8 @@ const NARROW = matchMedia("(max-width: 1000px)");
 let last = {};
 /** The field whose typing made the present state. More of it adds no step to the history. */
 let typingIn = null;
+/** The part of the page, "rows" or "detail", that is to have the focus once it is drawn again. */
+let focusIn = null;
 
 /** Name the measures that tell this run's features apart. */
 function measuresOf({ about, features }) {
@@ -76,8 +78,9 @@ function listRow(data, state, f, columns) {
   );
 }
 
+const listLink = () => $("rows").querySelector("[aria-current]") ?? $("rows").querySelector("a");
+
 function drawList(data, state, found, columns, open) {
-  const focused = $("rows").contains(document.activeElement);
   const page = state.page ?? Math.floor(Math.max(0, found.indexOf(open)) / PAGE_SIZE) + 1;
   $("headings").replaceChildren(
     make("th", { scope: "col" }, "#"),
@@ -91,7 +94,7 @@ function drawList(data, state, found, columns, open) {
   );
   const link = $("rows").querySelector(`[data-feature="${open?.feature}"] a`);
   link?.setAttribute("aria-current", "true");
-  if (focused) link?.focus({ preventScroll: true });
+  if (focusIn === "rows") listLink()?.focus({ preventScroll: true });
 }
 
 /** Bring a feature that the reader has asked for into view. */
@@ -100,13 +103,14 @@ function reveal() {
   if (NARROW.matches || $("detail").getBoundingClientRect().top < 0) $("detail").scrollIntoView();
 }
 
+function goToList() {
+  listLink()?.focus({ preventScroll: true });
+  (listLink() ?? $("results")).scrollIntoView({ block: NARROW.matches ? "center" : "nearest" });
+}
+
 function backToList() {
   const button = make("button", { class: "to-list" }, "Go to the list");
-  button.onclick = () => {
-    const link = $("rows").querySelector("[aria-current]") ?? $("rows").querySelector("a");
-    link?.focus({ preventScroll: true });
-    (link ?? $("results")).scrollIntoView({ block: "center" });
-  };
+  button.onclick = goToList;
   return button;
 }
 
@@ -151,6 +155,8 @@ async function draw(state, data, stem) {
   document.title = `${subject}${nameOf(data.about.run)} · TempBench`;
   if (state.feature !== undefined && state.feature !== last.feature) reveal();
   last.feature = state.feature;
+  if (focusIn === "detail") $("detail").focus({ preventScroll: true });
+  focusIn = null;
 }
 
 function change(field) {
@@ -187,8 +193,19 @@ $("search").addEventListener("keydown", (event) => {
 
 $("rows").addEventListener("click", (event) => {
   const link = event.target.closest("tr")?.querySelector("a");
+  const byKeyboard = event.detail === 0;
+  if (byKeyboard) $("detail").focus({ preventScroll: true });
   if (link?.hash === location.hash) reveal();
   else if (link && event.target !== link) location.assign(link.href);
+});
+
+// Drawing replaces the focused element, so note where it was.
+addEventListener("hashchange", () => {
+  focusIn = document.activeElement.closest("#rows, #detail")?.id ?? null;
+});
+
+$("detail").addEventListener("keydown", (event) => {
+  if (event.key === "Escape") goToList();
 });
 
 $("rows").addEventListener("keydown", (event) => {
