@@ -58,10 +58,11 @@ const MEASURES = {
 const meanings = (names) =>
   definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning]));
 
-/** Show one token. A line break becomes a sign, so that an excerpt stays on one line. */
+/** Turn line breaks and tabs into signs. */
+const oneLine = (text) => text.replace(/\r?\n|\r/g, "↵").replaceAll("\t", "→");
+
 function token(text, attributes = {}) {
-  const visible = text.replace(/\r?\n|\r/g, "↵").replaceAll("\t", "→");
-  return make("span", { class: "token", ...attributes }, visible);
+  return make("span", { class: "token", ...attributes }, oneLine(text));
 }
 
 /** Show a token of a window, shaded by its share against the window's largest. */
@@ -76,7 +77,7 @@ function shaded(text, share, largest) {
 }
 
 /**
- * Return a window's tokens as {text, share}, and the place of the token after them.
+ * Return a window's tokens as {text, place, share}, and the place of the token after them.
  * A character of several tokens is the last one's text, so they are shown as one.
  */
 function windowTokens(tokens, start, size, shares) {
@@ -86,7 +87,8 @@ function windowTokens(tokens, start, size, shares) {
   while (end < start + size || tokens[end - 1] === "") {
     share += shares?.[end - start] ?? 0;
     if (tokens[end] !== "") {
-      parts.push({ text: tokens[end] ?? "\ufffd", share: shares?.length ? share : null });
+      const text = tokens[end] ?? "\ufffd";
+      parts.push({ text, place: end, share: shares?.length ? share : null });
       share = 0;
     }
     end++;
@@ -94,29 +96,39 @@ function windowTokens(tokens, start, size, shares) {
   return { parts, end };
 }
 
-/** Show a window between `reach` tokens of context. Of a long one, show the `most` that matter. */
-function excerpt({ about, texts }, { sequence, start, shares }, reach = CONTEXT, most = Infinity) {
+/**
+ * Show a window between `reach` tokens of context. Of a long one, show the `most` that matter.
+ * The tokens that a search has `found` stand out, and the context grows to take them in.
+ */
+function excerpt(
+  { about, texts },
+  { sequence, start, shares, found = [] },
+  reach = CONTEXT,
+  most = Infinity,
+) {
   const tokens = texts[sequence];
   const { parts, end } = windowTokens(tokens, start, about.window_size, shares);
   const sizes = parts.map((part) => Math.abs(part.share));
   const largest = Math.max(1, ...sizes);
-  const marks = parts.map(({ text, share }) => shaded(text, share, largest));
+  const flagged = (node, place) => {
+    node.classList.toggle("found", found.includes(place));
+    return node;
+  };
+  // Beside a match, an even shade would read as equal shares.
+  const unshaded = found.length && !shares?.length && parts.length > 1;
+  const marks = parts.map(({ text, place, share }) =>
+    flagged(unshaded ? token(text) : shaded(text, share, largest), place),
+  );
   if (marks.length > most) {
-    // A narrow list cuts off the end, so the strongest token comes early.
-    const first = Math.max(0, sizes.lastIndexOf(Math.max(...sizes)) - 2);
-    return make(
-      "bdi",
-      { class: "excerpt" },
-      "…",
-      make("mark", {}, marks.slice(first, first + most)),
-    );
+    const match = parts.findIndex(({ place }) => found.includes(place));
+    const first = Math.max(0, (match < 0 ? sizes.lastIndexOf(Math.max(...sizes)) : match) - 2);
+    const shown = make("mark", {}, marks.slice(first, first + most));
+    return make("bdi", { class: "excerpt" }, "…", shown);
   }
   const context = (from, to) =>
-    tokens
-      .slice(Math.max(0, from), to)
-      .filter(Boolean)
-      .map((text) => token(text));
-  const [before, after] = [context(start - reach, start), context(end, end + reach)];
+    tokens.slice(from, to).map((text, n) => (text ? flagged(token(text), from + n) : null));
+  const before = context(Math.max(0, Math.min(start - reach, ...found)), start);
+  const after = context(end, Math.max(end + reach, ...found.map((place) => place + 1)));
   return make("bdi", { class: "excerpt" }, before, make("mark", {}, marks), after);
 }
 

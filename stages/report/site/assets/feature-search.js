@@ -1,9 +1,12 @@
 // Which features a state's search and filters find, and in what order.
 "use strict";
 
-/** What a match counts for when it is only part of a word, or only near a window. */
+/** What a match counts for as part of a word, as words in another order, or only near a window. */
 const PART_OF_A_WORD = 0.2;
+const IN_ANY_ORDER = 0.2;
 const IN_THE_CONTEXT = 0.2;
+/** Of a query's words, one must be in a window. The others may be this many tokens outside it. */
+const NEARBY = 3;
 /** Each filter's measure, with the factor by which its field is scaled. */
 const FILTERS = { rate: 100, span: 1, survival: 1 };
 
@@ -20,72 +23,130 @@ function* matches(text, query) {
   }
 }
 
-/** Score words about a feature. They must hold every term, and count double with the phrase. */
-function wordsScore(words, query) {
-  const text = words.toLowerCase();
-  const best = (term) => Math.max(0, ...Array.from(matches(text, term), (match) => match.worth));
-  return (Math.min(...query.split(/\s+/).map(best)) + best(query)) / 2;
+/** Write a text as it is shown, but in lower case and with plain quotes and single spaces. */
+function plain(text) {
+  return oneLine(text)
+    .toLowerCase()
+    .replace(/[‘’]/g, "'")
+    .replace(/[“”]/g, '"')
+    .replace(/\s+/g, " ");
 }
 
-/** Join each sequence's tokens in lower case, and note the token that each character is in. */
+/** Return a query's phrase, and its words if it has several. */
+function parse(query = "") {
+  const phrase = plain(query).trim();
+  return { phrase, words: phrase.includes(" ") ? phrase.split(" ") : [] };
+}
+
+/** Score an explanation or a label. */
+function textScore(text, { phrase, words }) {
+  const own = plain(text);
+  const best = (term) => Math.max(0, ...Array.from(matches(own, term), (match) => match.worth));
+  return Math.max(best(phrase), words.length && IN_ANY_ORDER * Math.min(...words.map(best)));
+}
+
+/** Join each sequence's tokens as plain text, and note the token that each character is in. */
 function searchable(texts) {
   return Object.entries(texts).map(([sequence, tokens]) => {
-    const lower = tokens.map((text) => text.toLowerCase());
-    const owners = lower.flatMap((text, place) => Array(text.length).fill(place));
-    return { sequence: Number(sequence), text: lower.join(""), owners, length: tokens.length };
+    const characters = [];
+    const owners = [];
+    tokens.forEach((text, place) => {
+      for (const character of plain(text).split("")) {
+        if (character === " " && characters.at(-1) === " ") continue;
+        characters.push(character);
+        owners.push(place);
+      }
+    });
+    return { sequence: Number(sequence), text: characters.join(""), owners, length: tokens.length };
   });
 }
 
-/** For each sequence that holds the query, return what each token's best match is worth. */
-function tokenScores(data, query) {
+/** For each sequence that holds the term, return what each token's best match is worth. */
+function tokenScores(data, term) {
   data.searchable ??= searchable(data.texts);
   const scores = new Map();
   for (const { sequence, text, owners, length } of data.searchable) {
-    for (const { at, worth } of matches(text, query)) {
+    for (const { at, worth } of matches(text, term)) {
       if (!scores.has(sequence)) scores.set(sequence, new Float32Array(length));
       const own = scores.get(sequence);
-      for (const place of owners.slice(at, at + query.length))
+      for (const place of owners.slice(at, at + term.length)) {
         own[place] = Math.max(own[place], worth);
+      }
     }
   }
   return scores;
+}
+
+/** Finds a query in the features' top windows or, with the scope "context", around them too. */
+class WindowSearch {
+  constructor(data, { phrase, words }, scope) {
+    const inWindows = phrase && scope !== "explanations";
+    this.phrase = inWindows ? tokenScores(data, phrase) : new Map();
+    this.words = inWindows ? words.map((word) => tokenScores(data, word)) : [];
+    this.size = data.about.window_size;
+    this.reach = scope === "context" ? CONTEXT : 0;
+  }
+
+  /** Return a term's best match within `reach` tokens of a window. */
+  #worth(scores, sequence, start, reach) {
+    const own = scores.get(sequence);
+    const end = start + this.size;
+    let best = 0;
+    for (let place = Math.max(0, start - reach); own && place < end + reach; place++) {
+      const inside = place >= start && place < end;
+      best = Math.max(best, (own[place] ?? 0) * (inside ? 1 : IN_THE_CONTEXT));
+    }
+    return best;
+  }
+
+  #score(sequence, start) {
+    const within = (reach) => (scores) => this.#worth(scores, sequence, start, reach);
+    const exact = within(this.reach)(this.phrase);
+    if (exact === 1 || !this.words.some(within(this.reach))) return exact;
+    const worths = this.words.map(within(Math.max(this.reach, NEARBY)));
+    return Math.max(exact, IN_ANY_ORDER * Math.min(...worths));
+  }
+
+  /** Score each of a feature's top windows, from 0 to 1. */
+  scores(f) {
+    return f.starts.map((start, i) => this.#score(f.sequences[i], start));
+  }
+
+  /** Return the strongest of a feature's best matching windows, with the tokens `found` there. */
+  best(f) {
+    const scores = this.scores(f);
+    const i = scores.indexOf(Math.max(...scores));
+    const [sequence, start] = [f.sequences[i], f.starts[i]];
+    const isExact = this.#worth(this.phrase, sequence, start, this.reach) === scores[i];
+    const terms = scores[i] ? (isExact ? [this.phrase] : this.words) : [];
+    const reach = Math.max(this.reach, this.words.length && NEARBY);
+    const places = Array.from({ length: this.size + 2 * reach }, (_, n) => start - reach + n);
+    const found = places.filter((place) => terms.some((term) => term.get(sequence)?.[place]));
+    // The list has the shares of only the top window.
+    return { sequence, start, found, shares: i === 0 ? f.shares : null };
+  }
 }
 
 /**
  * Return a function that gives a feature's relevance, or 0. Its explanation counts for up to 1,
  * and so do its top windows, by the share of them that hold the query.
  */
-function relevance(data, query, scope) {
-  const { window_size: size, examples } = data.about;
-  const number = numberIn(query);
-  const scores = scope === "explanations" ? new Map() : tokenScores(data, query);
-  const reach = scope === "context" ? CONTEXT : 0;
-
-  function windowScore(own, start) {
-    let best = 0;
-    for (let place = Math.max(0, start - reach); own && place < start + size + reach; place++) {
-      const inside = place >= start && place < start + size;
-      best = Math.max(best, (own[place] ?? 0) * (inside ? 1 : IN_THE_CONTEXT));
-    }
-    return best;
-  }
-
+function relevance({ about }, query, windows) {
+  const number = numberIn(query.phrase);
   return (f) => {
     if (f.feature === number) return Infinity;
-    const words = [f.explanation, f.label].map((text) => (text ? wordsScore(text, query) : 0));
-    const tagged = f.safety !== "NONE" && f.safety?.toLowerCase() === query;
-    const windows = f.starts.reduce(
-      (sum, start, i) => sum + windowScore(scores.get(f.sequences[i]), start),
-      0,
-    );
-    return Math.max(...words, tagged ? 1 : 0) + windows / examples;
+    const texts = [f.explanation, f.label].map((text) => (text ? textScore(text, query) : 0));
+    const tagged = f.safety !== "NONE" && f.safety?.toLowerCase() === query.phrase;
+    const matching = windows.scores(f).reduce((sum, score) => sum + score, 0);
+    return Math.max(...texts, tagged ? 1 : 0) + matching / about.examples;
   };
 }
 
-/** Return the state's filters as {measure, low, high}. */
-function rangesIn(state) {
+/** Return the state's filters as {measure, low, high}. Only the measures in `names` have any. */
+function rangesIn(state, names) {
   const bound = (name, scale) => Number.parseFloat(state[name]) / scale;
   return Object.entries(FILTERS)
+    .filter(([measure]) => names.includes(measure))
     .map(([measure, scale]) => ({
       measure,
       low: bound(`min_${measure}`, scale),
@@ -94,11 +155,15 @@ function rangesIn(state) {
     .filter(({ low, high }) => !Number.isNaN(low) || !Number.isNaN(high));
 }
 
-/** Return the features that match a state, in the order of the measure `sort`. */
-function search(data, state, sort) {
-  const query = (state.q ?? "").trim().toLowerCase();
-  const score = query ? relevance(data, query, state.in) : () => 1;
-  const ranges = rangesIn(state);
+/**
+ * Return the features `found` for a state, in the order of the measure `sort`, and the search of
+ * their `windows`. `names` are the measures that the run has.
+ */
+function search(data, state, sort, names) {
+  const query = parse(state.q);
+  const windows = new WindowSearch(data, query, state.in);
+  const score = query.phrase ? relevance(data, query, windows) : () => 1;
+  const ranges = rangesIn(state, names);
   const passes = (f) =>
     ranges.every(({ measure: m, low, high }) => f[m] !== null && !(f[m] < low || f[m] > high));
   const sign = (sort === "feature") === Boolean(state.reverse) ? -1 : 1;
@@ -111,10 +176,11 @@ function search(data, state, sort) {
     return sign * Math.abs(f[sort]);
   }
 
-  return data.features
+  const found = data.features
     .map((f) => ({ f, worth: score(f) }))
     .filter(({ f, worth }) => worth === Infinity || (worth > 0 && passes(f)))
     .map(({ f, worth }) => ({ f, place: rank(f, worth) }))
     .sort((a, b) => a.place - b.place || a.f.feature - b.f.feature)
     .map(({ f }) => f);
+  return { found, windows };
 }

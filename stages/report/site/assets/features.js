@@ -46,7 +46,10 @@ function setControls(state, names) {
     if (field.type === "checkbox") field.checked = Boolean(value);
     else if (field.value !== value) field.value = value;
   }
-  const active = rangesIn(state).map(({ measure }) => measure);
+  for (const range of $("filters").querySelectorAll("fieldset")) {
+    range.hidden = !names.includes(range.dataset.measure);
+  }
+  const active = rangesIn(state, names).map(({ measure }) => measure);
   if (state.in) active.push("where to search");
   $("filtered").textContent = active.length ? `: ${active.join(", ")}` : "";
   return sort;
@@ -61,12 +64,12 @@ function columnsFor(names, sort) {
 }
 
 function listRow(data, state, f, columns) {
-  const top = { sequence: f.sequences[0], start: f.starts[0], shares: f.shares };
   const reach = Math.max(1, 4 - data.about.window_size);
   const words = f.explanation ?? f.label;
+  const example = f.starts.length && excerpt(data, last.windows.best(f), reach, LISTED_TOKENS);
   const lines = [
     words && make("div", {}, safetyTag(f), words),
-    make("div", {}, f.starts.length ? excerpt(data, top, reach, LISTED_TOKENS) : "never fired"),
+    make("div", {}, example || "never fired"),
   ];
   const link = featureLink({ ...state, page: null, feature: f.feature }, f.feature);
   return make(
@@ -84,7 +87,11 @@ function drawList(data, state, found, columns, open) {
   const page = state.page ?? Math.floor(Math.max(0, found.indexOf(open)) / PAGE_SIZE) + 1;
   $("headings").replaceChildren(
     make("th", { scope: "col" }, "#"),
-    make("th", { scope: "col" }, "explanation and top window"),
+    make(
+      "th",
+      { scope: "col" },
+      `explanation and ${state.q?.trim() ? "best match" : "top window"}`,
+    ),
     ...columns.map(({ name, kind }) =>
       make("th", { scope: "col", class: kind }, MEASURES[name].heading),
     ),
@@ -133,7 +140,7 @@ async function draw(state, data, stem) {
   const { names } = last;
   const sort = setControls(state, names);
   const asked = fragment({ ...state, feature: null, page: null });
-  if (last.asked !== asked) Object.assign(last, { asked, found: search(data, state, sort) });
+  if (last.asked !== asked) Object.assign(last, { asked }, search(data, state, sort, names));
 
   const number = numberIn(state.feature ?? state.q);
   const chosen = data.features[number];
