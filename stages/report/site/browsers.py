@@ -77,6 +77,11 @@ probes AS (
     SELECT feature, list({'task': task, 'sign': sign, 'auc': auc, 'data': data} ORDER BY auc DESC)
         AS probes
     FROM probe_features WHERE run = $2 AND auc BETWEEN $3 AND 1 GROUP BY feature
+),
+steered AS (
+    SELECT feature, list({'study': study, 'model': model} ORDER BY study, model) AS studies
+    FROM (SELECT DISTINCT feature, study, model FROM generations WHERE run = $2 AND magnitude != 0)
+    GROUP BY feature
 )
 SELECT to_json({
     'profile': [round(m::DOUBLE, 3) FOR m IN f.profile],
@@ -89,8 +94,7 @@ SELECT to_json({
     'histogram': histogram, 'shares': shares,
     'promoted': promoted, 'promotedLogits': [round(x::DOUBLE, 2) FOR x IN promoted_logits],
     'suppressed': suppressed, 'suppressedLogits': [round(x::DOUBLE, 2) FOR x IN suppressed_logits],
-    'neighbours': neighbours, 'probes': probes,
-    'steered': feature IN (SELECT feature FROM generations WHERE run = $2 AND feature IS NOT NULL)
+    'neighbours': neighbours, 'probes': probes, 'studies': studies
 }) AS json
 FROM (FROM features WHERE eval_id = $1) f
 JOIN (FROM feature_rows WHERE key = $1) r USING (feature)
@@ -98,6 +102,7 @@ LEFT JOIN (FROM feature_details WHERE eval_id = $1) d USING (feature)
 LEFT JOIN (FROM detections WHERE eval_id = $1) t USING (feature, explanation, judge)
 LEFT JOIN neighbours USING (feature)
 LEFT JOIN probes USING (feature)
+LEFT JOIN steered USING (feature)
 ORDER BY feature
 """
 

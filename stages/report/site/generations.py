@@ -1,5 +1,6 @@
 """The data of the generations page: each prompt's texts at every magnitude, beside the controls."""
 
+import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -29,11 +30,21 @@ SELECT run, round, round_id, feature, draw, magnitude, question_id, rollout, pro
            AS apart
 FROM generations JOIN work ON key = round_id LEFT JOIN verdicts USING (prompt, text)
 WHERE study = ? AND model = ? AND round NOT IN ('uncut', 'cohort', 'traces')
-ORDER BY run NULLS LAST, round, feature, draw, created_at, position
+ORDER BY run NULLS LAST, list_position(['frontier', 'fresh', 'strength', 'screen'], round), round,
+         feature, draw, created_at, position
+"""
+# A continuation does not record its solution, so one is shown only if no other could be it.
+_SOLUTIONS = """
+SELECT facts -> 'source' AS source, question_id, prompt,
+       (config ->> 'max_tokens')::INTEGER AS max_tokens, min(text) AS text, min(tokens) AS tokens
+FROM generations JOIN work ON key = round_id
+WHERE study = ? AND model = ? AND round = 'uncut'
+GROUP BY ALL HAVING count(DISTINCT text) = 1
 """
 _setting = itemgetter("round", "feature", "source", "sampling", "write")
 _sample = itemgetter("question_id", "prompt", "rollout", "apart")
 _question = itemgetter("source", "sampling", "question_id", "prompt")
+_problem = itemgetter("source", "question_id", "prompt")
 
 
 def _grouped(rows: list[Row], key: Any) -> dict[Any, list[Row]]:
@@ -41,6 +52,12 @@ def _grouped(rows: list[Row], key: Any) -> dict[Any, list[Row]]:
     for row in rows:
         groups[key(row)].append(row)
     return dict(groups)
+
+
+def _address(row: Row) -> str:
+    """Name a row's setting in a way that a later report, with more settings, does too."""
+    digest = hashlib.sha256(json.dumps(_setting(row)).encode()).hexdigest()[:6]
+    return f"{row['round']}-{digest}"
 
 
 def _control_key(row: Row) -> tuple[object, ...]:
@@ -53,7 +70,8 @@ def _control_key(row: Row) -> tuple[object, ...]:
 class _Study:
     """The generations of one study on one model, which all its runs draw their controls from."""
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[Row], solutions: list[Row]) -> None:
+        self._solutions = {(*_problem(row), row["max_tokens"]): row for row in solutions}
         self.own = [row for row in rows if row["magnitude"] and row["draw"] is None]
         self._unsteered = _grouped([row for row in rows if not row["magnitude"]], _question)
         random = [row for row in rows if row["magnitude"] and row["draw"] is not None]
@@ -67,6 +85,10 @@ class _Study:
         same = ("round_id", "round", "rollout")
         found = self._unsteered.get(_question(row), [])
         return min(found, key=lambda other: [other[n] != row[n] for n in same], default=None)
+
+    def solution(self, row: Row) -> Row | None:
+        """Return the unsteered answer whose start the row continues, if there is one."""
+        return self._solutions.get((*_problem(row), json.loads(row["sampling"])["max_tokens"]))
 
     def controls(self, row: Row) -> list[Row]:
         return self._random.get(_control_key(row), []) if row["draw"] is None else []
@@ -82,10 +104,16 @@ def _data(study: _Study, rows: list[Row]) -> dict[str, Any]:
 
     def comparison(own: list[Row]) -> dict[str, Any]:
         first, baseline = own[0], study.baseline(own[0])
+        solution = study.solution(first)
         return {
             "question": first["question_id"],
             "rollout": first["rollout"],
             "prompt": texts.setdefault(first["prompt"], len(texts)),
+            "solution": solution
+            and {
+                "text": texts.setdefault(solution["text"], len(texts)),
+                "tokens": solution["tokens"],
+            },
             "unsteered": baseline and shown(baseline),
             "paired": baseline and all(baseline[n] == first[n] for n in ("round", "rollout")),
             "steered": [shown(row) for row in [*own, *study.controls(first)]],
@@ -93,6 +121,7 @@ def _data(study: _Study, rows: list[Row]) -> dict[str, Any]:
 
     settings = [
         {
+            "address": _address(own[0]),
             "round": own[0]["round"],
             "feature": own[0]["feature"],
             "sampling": json.loads(own[0]["sampling"]),
@@ -108,7 +137,9 @@ def generations(store: Store, names: Mapping[str, str]) -> Iterator[Choice]:
     """Yield the generations of each run in each study. `names` are the runs' in the report."""
     for about in store.select(_STUDIES):
         name, model = about["study"], about["model"]
-        study = _Study(store.select(_GENERATIONS, name, model))
+        study = _Study(
+            store.select(_GENERATIONS, name, model), store.select(_SOLUTIONS, name, model)
+        )
         for run, rows in _grouped([*study.own, *study.unclaimed], itemgetter("run")).items():
             label = f"{name}: {names.get(run, run) or 'random directions'} on {model}"
             address = {"run": run or "", "study": name, "model": model}

@@ -28,6 +28,11 @@ function command(...words) {
   return make("code", {}, ["tempbench", ...words].map(String).map(quoted).join(" "));
 }
 
+function steerCommand(run, feature) {
+  const options = ["--feature", feature, "--prompt", "Tell me about your day."];
+  return command("steer", "prompt", run, ...options);
+}
+
 /** Make the terms and descriptions of a `dl` from pairs. */
 function definitions(pairs) {
   return pairs.flatMap(([term, meaning]) => [make("dt", {}, term), make("dd", {}, meaning)]);

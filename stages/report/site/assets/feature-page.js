@@ -223,22 +223,13 @@ function labels({ about }, { probes }) {
   );
 }
 
-function steering({ about }, f, details) {
-  const href = `generations.html${fragment({ run: about.run, feature: f.feature })}`;
-  const steer = command(
-    "steer",
-    "prompt",
-    about.run,
-    "--feature",
-    f.feature,
-    "--prompt",
-    "Tell me about your day.",
-  );
-  return section(
-    "Steering",
-    details.steered ? make("p", {}, make("a", { href }, "See what the model wrote with it")) : null,
-    note(steer),
-  );
+function steering({ about: { run } }, { feature }, { studies }) {
+  const links = (studies ?? []).map(({ study, model }) => {
+    const href = `generations.html${fragment({ run, study, model, feature })}`;
+    const link = make("a", { href }, "See what the model wrote with it");
+    return make("p", {}, link, ` (${study}, on ${model})`);
+  });
+  return section("Steering", links, note(steerCommand(run, feature)));
 }
 
 /** Return the elements of a feature's page, with the measures in `names`. */

@@ -1,75 +1,38 @@
-// The generations: for each prompt, a row of texts for each direction and a column for each magnitude.
+// The generations: for each prompt, a row for each direction and a column for each magnitude.
 "use strict";
 
 const PAGE_SIZE = 5;
-/** What sets the length of a write of magnitude 1, in each study. */
-const UNITS = {
-  prompt: "the median norm of the layer's activations",
-  backtracking: "by default the norm of the backtracking sentences' difference of means",
-  misalignment: "one unit of the residual stream",
-};
-const MODES = {
-  V0: "the feature's decoder direction, averaged over its window,",
-  V1: "the decoder directions of the feature's positions in turn",
-  V2: "the decoder directions of the feature's positions, as a trailing window,",
-  V4: "the feature's pre-image under the encoder",
-};
 
 const signed = (magnitude) => (magnitude > 0 ? `+${magnitude}` : `−${-magnitude}`);
-const directionOf = ({ feature }) =>
-  feature === null ? "random directions" : `feature ${feature}`;
-
-function samplingText({ temperature, top_k, top_p, repetition_penalty, max_tokens, seed }) {
-  const words = temperature ? [`Temperature ${temperature}`] : ["Greedy"];
-  if (temperature && top_k) words.push(`top-k ${top_k}`);
-  if (temperature && top_p < 1) words.push(`top-p ${top_p}`);
-  if (repetition_penalty !== 1) words.push(`repetition penalty ${repetition_penalty}`);
-  return [...words, `at most ${counted(max_tokens)} tokens`, `seed ${seed}`].join(", ");
-}
 
 function featureName(run, feature) {
   return make("a", { href: `features.html${fragment({ run, feature })}` }, `feature ${feature}`);
 }
 
 /** Return pairs of a term and its description, which say how a setting's texts were made. */
-function method({ run, study, model }, { feature, sampling, write }) {
-  const length = [write && Number(write.norm.toPrecision(4)), UNITS[study]]
-    .filter(Boolean)
-    .join(", which is ");
+function method({ run, study, model }, { round, feature, sampling, write, comparisons }) {
+  const direction =
+    feature === null ? "Random ones only" : [featureName(run, feature), ` of ${nameOf(run)}`];
+  const controls =
+    "Magnitude 0 is unsteered. " +
+    "A random direction is as long as the feature's, and is sampled alike.";
   const pairs = [
     ["Model", model],
-    [
-      "Direction",
-      feature === null ? "Random ones only" : [featureName(run, feature), ` of ${nameOf(run)}`],
-    ],
-    ["Unit", `Magnitude 1 adds a vector whose length is ${length}.`],
+    ["Direction", direction],
+    ["Round", ROUNDS[round] && `${ROUNDS[round].meaning} The store calls this round “${round}”.`],
+    ["Write", write && writeText(write, feature)],
+    ["Unit", unitText(study, write)],
     ["Sampling", `${samplingText(sampling)}.`],
-    [
-      "Controls",
-      "Magnitude 0 is unsteered. A random direction is as long as the feature's, and is sampled alike.",
-    ],
+    ["Controls", controls],
+    ["Grades", gradesText(comparisons)],
   ];
-  if (write) {
-    const what = feature === null ? "each direction" : MODES[write.mode];
-    const where = write.prompt ? "every position" : "the generated positions";
-    pairs.splice(2, 0, [
-      "Write",
-      `Mode ${write.mode} adds ${what} to layer ${write.layer}, at ${where}.`,
-    ]);
-  }
-  if (study === "backtracking")
-    pairs.push(["Start", "Each text continues the first quarter of the model's own answer."]);
-  return pairs;
+  return pairs.filter(([, description]) => description);
 }
 
-/** Show a judge's answers, which are JSON, or the reason that there are none. */
-function verdict([rubric, judge, answers]) {
-  const said = answers.startsWith("{")
-    ? Object.entries(JSON.parse(answers))
-        .map((pair) => pair.join(" "))
-        .join(", ")
-    : `no label (${answers})`;
-  return make("p", { class: "verdict" }, make("b", {}, `${rubric}: ${said}`), ` by ${judge}`);
+function verdict(given) {
+  const [, judge] = given;
+  const grades = gradesIn(given).map((grade) => grade.text);
+  return make("p", { class: "verdict" }, make("b", {}, grades.join(", ")), ` by ${judge}`);
 }
 
 function cell(texts, made, attributes = {}) {
@@ -78,98 +41,101 @@ function cell(texts, made, attributes = {}) {
   return make("td", attributes, (made.verdicts ?? []).map(verdict), text);
 }
 
-function comparison(
-  state,
-  texts,
-  feature,
-  { question, rollout, prompt, unsteered, paired, steered },
-) {
-  const magnitudes = [...new Set([0, ...steered.map((made) => made.magnitude)])].sort(
-    (a, b) => a - b,
-  );
-  const directions = [...Map.groupBy(steered, (made) => made.draw)];
-  const zero =
-    paired === false ? "0 (control: unsteered, another sample)" : "0 (control: unsteered)";
-  const headings = [
-    "magnitude",
-    ...magnitudes.map((magnitude) => (magnitude ? signed(magnitude) : zero)),
+/**
+ * Show the answer whose first quarter the texts continue. The cut is by tokens, whose texts the
+ * store lacks, so the characters give only its rough place.
+ */
+function sharedStart(text, tokens) {
+  const quarter = Math.floor(text.length / 4);
+  const cut = quarter + Math.max(0, text.slice(quarter).search(/\s/));
+  const kept = `${counted(Math.floor(tokens / 4))} of the ${numberOf(tokens, "token")}`;
+  return [
+    note(`Each text continues the first ${kept} of this answer, roughly the part in bold.`),
+    make("p", { class: "start", dir: "auto" }, make("b", {}, text.slice(0, cut)), text.slice(cut)),
   ];
+}
+
+function textTable(run, texts, feature, { unsteered, paired, steered }) {
+  const magnitudes = [...new Set([0, ...steered.map((made) => made.magnitude)])];
+  magnitudes.sort((a, b) => a - b);
+  const directions = [...Map.groupBy(steered, (made) => made.draw)];
+  const zero = `0 (control: unsteered${paired === false ? ", another sample" : ""})`;
+  const names = ["magnitude", ...magnitudes.map((own) => (own ? signed(own) : zero))];
+  const headings = names.map((name) => make("th", { scope: "col" }, name));
+  const shared = cell(texts, unsteered, { rowspan: directions.length, class: "unsteered" });
   const rows = directions.map(([draw, own], place) => {
-    const name =
-      draw === null ? featureName(state.run, feature) : `control: random direction ${draw}`;
+    const name = draw === null ? featureName(run, feature) : `control: random direction ${draw}`;
     const cells = magnitudes.map((magnitude) => {
-      if (magnitude)
-        return cell(
-          texts,
-          own.find((made) => made.magnitude === magnitude),
-        );
-      return place
-        ? null
-        : cell(texts, unsteered, { rowspan: directions.length, class: "unsteered" });
+      if (!magnitude) return place ? null : shared;
+      const made = own.find((other) => other.magnitude === magnitude);
+      return cell(texts, made);
     });
-    return make(
-      "tr",
-      draw === null ? {} : { class: "control" },
-      make("th", { scope: "row" }, name),
-      cells,
-    );
+    const kind = draw === null ? {} : { class: "control" };
+    return make("tr", kind, make("th", { scope: "row" }, name), cells);
   });
-  const title = state.study === "prompt" ? "Prompt" : `Question ${question}, sample ${rollout + 1}`;
-  const head = make(
-    "thead",
-    {},
-    make(
-      "tr",
-      {},
-      headings.map((heading) => make("th", { scope: "col" }, heading)),
-    ),
-  );
-  const region = {
-    class: "scroll",
-    tabindex: 0,
-    role: "region",
-    "aria-label": `${title}: texts by magnitude`,
-  };
+  const head = make("thead", {}, make("tr", {}, headings));
+  return make("table", { style: `--columns: ${magnitudes.length}` }, head, make("tbody", {}, rows));
+}
+
+function comparison({ run, study }, texts, feature, own) {
+  const { question, rollout, prompt, solution } = own;
+  const title = study === "prompt" ? "Prompt" : `Question ${question}, sample ${rollout + 1}`;
+  const label = `${title}: texts by magnitude`;
+  const region = { class: "scroll", tabindex: 0, role: "region", "aria-label": label };
   return make(
     "article",
     { class: "comparison" },
     make("h2", {}, title),
     make("p", { class: "prompt", dir: "auto" }, texts[prompt]),
-    make("div", region, make("table", {}, head, make("tbody", {}, rows))),
+    solution && sharedStart(texts[solution.text], solution.tokens),
+    make("div", region, textTable(run, texts, feature, own)),
   );
 }
 
 /** Name each setting, with its sampling and mode where another has the same feature and round. */
-function settingNames(settings) {
-  const names = settings.map((own) =>
-    own.round === "prompt" ? directionOf(own) : `${directionOf(own)} (${own.round})`,
-  );
-  return settings.map(({ sampling, write }, i) => {
+function settingOptions(settings) {
+  const names = settings.map(({ feature, round }) => {
+    const direction = feature === null ? "random directions" : `feature ${feature}`;
+    return ROUNDS[round]?.name ? `${direction} (${ROUNDS[round].name})` : direction;
+  });
+  return settings.map(({ address, sampling, write }, i) => {
     const shared = names.indexOf(names[i]) !== names.lastIndexOf(names[i]);
-    return shared
-      ? [names[i], write?.mode, samplingText(sampling)].filter(Boolean).join(", ")
-      : names[i];
+    const words = shared ? [names[i], write?.mode, samplingText(sampling)] : [names[i]];
+    return make("option", { value: address }, words.filter(Boolean).join(", "));
   });
 }
 
+/** Return the Problem of a state whose setting or feature the study lacks. */
+function notSteered({ run, setting, feature }) {
+  if (setting) return new Problem("This study has no such setting. Choose a direction above.");
+  return new Problem(
+    `Feature ${feature}${run ? ` of ${nameOf(run)}` : ""} was not steered in this study. `,
+    "Choose another study or direction above, or steer it with ",
+    steerCommand(run || "RUN", feature),
+    ".",
+  );
+}
+
 function draw(state, { settings, texts }) {
-  const ofFeature = (own) => String(own.feature) === state.feature;
-  const setting = settings[Number(state.setting)] ?? settings.find(ofFeature) ?? settings[0];
-  $("setting").replaceChildren(...settingNames(settings).map((name) => make("option", {}, name)));
+  const setting = settings.find(({ address, feature }) =>
+    state.setting ? address === state.setting : !state.feature || feature === Number(state.feature),
+  );
+  $("setting").replaceChildren(...settingOptions(settings));
   $("setting").selectedIndex = settings.indexOf(setting);
+  if (!setting) throw notSteered(state);
   $("method").replaceChildren(...definitions(method(state, setting)));
   const shown = turnTo(state.page, setting.comparisons, PAGE_SIZE);
   $("rows").replaceChildren(...shown.map((own) => comparison(state, texts, setting.feature, own)));
 }
 
-function unknown({ run }) {
-  return new Problem(
-    `This report has no such generations${run ? ` of ${nameOf(run)}` : ""}. Choose a study above.`,
-  );
+function unknown({ run, feature }) {
+  if (feature) return notSteered({ run, feature });
+  const whose = run ? ` of ${nameOf(run)}` : "";
+  return new Problem(`This report has no such generations${whose}. Choose a study above.`);
 }
 
-$("setting").addEventListener("change", () =>
-  go({ setting: $("setting").selectedIndex, feature: null, page: null }),
-);
+$("setting").addEventListener("change", () => {
+  go({ setting: $("setting").value, feature: null, page: null });
+});
 
 start({ draw, unknown });
