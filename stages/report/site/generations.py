@@ -90,8 +90,11 @@ class _Study:
         """Return the unsteered answer whose start the row continues, if there is one."""
         return self._solutions.get((*_problem(row), json.loads(row["sampling"])["max_tokens"]))
 
-    def controls(self, row: Row) -> list[Row]:
-        return self._random.get(_control_key(row), []) if row["draw"] is None else []
+    def controls(self, rows: list[Row]) -> list[Row]:
+        """Return the random directions that go with a feature's rows, at the same magnitudes."""
+        found = self._random.get(_control_key(rows[0]), []) if rows[0]["draw"] is None else []
+        magnitudes = {row["magnitude"] for row in rows}
+        return [row for row in found if row["magnitude"] in magnitudes]
 
 
 def _data(study: _Study, rows: list[Row]) -> dict[str, Any]:
@@ -116,7 +119,7 @@ def _data(study: _Study, rows: list[Row]) -> dict[str, Any]:
             },
             "unsteered": baseline and shown(baseline),
             "paired": baseline and all(baseline[n] == first[n] for n in ("round", "rollout")),
-            "steered": [shown(row) for row in [*own, *study.controls(first)]],
+            "steered": [shown(row) for row in [*own, *study.controls(own)]],
         }
 
     settings = [

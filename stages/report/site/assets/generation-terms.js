@@ -75,6 +75,10 @@ function samplingText({ temperature, top_k, top_p, repetition_penalty, max_token
   return [...words, `at most ${numberOf(max_tokens, "token")}`, `seed ${seed}`].join(", ");
 }
 
+function roundText(round) {
+  return ROUNDS[round] && `${ROUNDS[round].meaning} The store calls this round “${round}”.`;
+}
+
 function unitText(study, write) {
   const length = [write && Number(write.norm.toPrecision(4)), UNITS[study]].filter(Boolean);
   return `Magnitude 1 adds a vector whose length is ${length.join(", which is ") || 1}.`;

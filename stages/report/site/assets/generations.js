@@ -19,7 +19,7 @@ function method({ run, study, model }, { round, feature, sampling, write, compar
   const pairs = [
     ["Model", model],
     ["Direction", direction],
-    ["Round", ROUNDS[round] && `${ROUNDS[round].meaning} The store calls this round “${round}”.`],
+    ["Round", roundText(round)],
     ["Write", write && writeText(write, feature)],
     ["Unit", unitText(study, write)],
     ["Sampling", `${samplingText(sampling)}.`],
