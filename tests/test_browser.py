@@ -2,20 +2,24 @@
 
 import itertools
 import re
+import shlex
 import shutil
 import tarfile
 from collections import Counter
 from pathlib import Path
 from urllib.parse import quote
 
+import duckdb
 import loopback
 import numpy as np
 import pytest
 import tiny
+import yaml
 from playwright.sync_api import expect
 
 import tempbench
 from stages.inputs.runs import Run
+from stages.report.features import describe_feature
 from stages.report.site import browsers, write_report
 from stages.steer.rounds import GenerationConfig, Rounds
 from store import Store
@@ -56,6 +60,12 @@ def steer_in_rounds(store):
             r._replace(feature=2, control=control, magnitude=m) for m in magnitudes for r in plain
         ]
         rounds.generate("frontier", rows, sampling, Write(norm), run)
+    other = prompt_row(rounds.lm, "other", "the cat")
+    for name in ("screen", "fresh", "strength"):
+        rounds.generate(name, [other._replace(feature=0, magnitude=3)], sampling, Write(), run)
+    rounds = Rounds(store, "backtracking", GenerationConfig(), run.cache.metadata)
+    rounds.generate("uncut", [other], Sampling(8, temperature=0))
+    rounds.generate("cut25", [other._replace(feature=5, magnitude=1)], Sampling(8), Write(), run)
 
 
 def publish(root):
@@ -210,9 +220,11 @@ def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, ro
     shares = np.array(d["shares"][0])
     np.testing.assert_allclose(shades, np.c_[shares, abs(shares) / abs(shares).max()], atol=0.01)
     counts = re.findall(
-        r": (\d+) windows", page.get_by_role("img").first.get_attribute("aria-label")
+        r": (\d+) window", page.get_by_role("img").first.get_attribute("aria-label")
     )
     assert list(map(int, counts)) == d["histogram"]
+    one = page.evaluate("histogram({histogram: [1], activations: [1]}).textContent")
+    assert "1 activation " in one and "windows" not in one
     expect(page.locator(".logits .token")).to_have_count(20)
     assert page.locator(".logits .token").first.text_content() == d["promoted"][0]
     expect(page.locator(".explanation")).to_contain_text(d["explanation"])
@@ -230,9 +242,10 @@ def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, ro
     assert [row[1] for row in tables["Nearest per-token features"].rows] == [
         n["neighbour"] for n in near
     ]
-    page.locator("#detail td a").first.click()
+    page.locator("#detail td a").first.press("Enter")
     expect(page.locator("#about")).to_contain_text("sae (topk), seed 42")
     expect_open(page, near[0]["neighbour"])
+    expect(page.locator("#detail")).to_be_focused()
 
 
 def test_the_list_shows_the_token_that_drives_a_long_window(page):
@@ -265,6 +278,60 @@ def test_search_ranks_by_relevance_and_a_number_opens_its_feature(page, sql):
     expect_list(page, sorted(tags["NONE"] + tags["BIAS"]))
     page.goto(f"features.html{OF_TXC}&feature={FEATURES}")
     expect(page.get_by_role("alert")).to_contain_text(f"0 to {FEATURES - 1}")
+
+
+def test_words_match_in_any_order_however_they_are_spaced_or_quoted(page):
+    texts = [["Trump", ",", " Donald"], ["Donald", " ", " Trump"], ["don", "’t", "\n"]]
+    features = [
+        {"feature": n, "rate": 1, "sequences": [2, n], "starts": [0, 0]} for n in range(len(texts))
+    ]
+    data = {"about": {"window_size": 3, "examples": 2}, "texts": texts, "features": features}
+    page.goto("features.html")
+    find = "([data, q]) => search(data, {q}, 'relevance', []).found.map(f => f.feature)"
+    for query, expected in {
+        "donald trump": [1, 0],
+        " DONALD   trump": [1, 0],
+        "trump, donald": [0],
+        "trump donald": [0, 1],
+        "trump duck": [],
+        "don't": [2, 0, 1],
+        "don’t": [2, 0, 1],
+        "↵": [2, 0, 1],
+    }.items():
+        assert page.evaluate(find, [data, query]) == expected, query
+
+
+def test_a_result_shows_its_best_match_and_clips_no_token(page, sql):
+    rows = sql("FROM feature_windows WHERE run = ? AND contains(focus, 'bird') ORDER BY -rank", TXC)
+    best = {row["feature"]: row for row in rows}
+    page.set_viewport_size({"width": 1010, "height": 800})
+    page.goto(f"features.html{OF_TXC}&q=bird")
+    expect(page.locator("#rows .found").first).to_have_text("bird")
+    listed = [best[int(feature)] for feature in page.locator("#rows th").all_text_contents()]
+    assert page.locator("#rows mark").all_text_contents() == [row["focus"] for row in listed]
+    assert any(row["rank"] > 1 for row in listed)
+    page.add_style_tag(content="#list .token { font-size: 18px }")
+    fits = "all => all.every(({parentNode: line}) => line.scrollWidth <= line.clientWidth)"
+    assert page.locator("#rows .excerpt").evaluate_all(fits)
+
+
+def test_a_per_token_run_hides_and_ignores_the_filters_of_windows(page):
+    page.goto(f"features.html{OF_TXC}&min_span=9&max_survival=0")
+    expect(page.locator("#count")).to_have_text("Nothing matches.")
+    page.click("#filters summary")
+    page.select_option("#source", label="sae (topk), seed 42")
+    expect(page.locator("#count")).to_have_text(f"1 to 20 of {FEATURES}")
+    expect(page.locator("#filters summary")).to_have_text("Filters")
+    expect(page.locator("legend:visible")).to_have_text(["Rate in %"])
+
+
+def test_a_link_to_features_that_were_not_collected_gives_the_command(page, tmp_path):
+    write_report(Store(tmp_path / "none"), tmp_path / "site")
+    for url in ("features.html", (tmp_path / "site/features.html").as_uri()):
+        page.goto(f"{url}#run={quote(HOSTILE)}&feature=7")
+        expect(page.get_by_role("alert")).to_contain_text(f"feature 7 of {HOSTILE}")
+        words = shlex.split(page.text_content("#problem code"))
+        assert words == ["tempbench", "eval", "features", HOSTILE]
 
 
 @pytest.mark.slow
@@ -362,11 +429,16 @@ def test_the_keyboard_reaches_everything_and_every_control_has_a_label(page):
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
     expect_open(page, 21)
+    expect(page.locator("#detail")).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(page.locator("#rows [aria-current]")).to_be_focused()
     page.press("#next", "Enter")
     expect(page.locator("#count")).to_have_text(f"41 to {FEATURES} of {FEATURES}")
     expect(page.locator("#next")).to_be_focused()
     labelled = "all => all.every(field => field.labels.length || field.ariaLabel)"
     assert page.locator("input, select").evaluate_all(labelled)
+    page.press(".skip", "Enter")
+    expect(page.locator("main")).to_be_focused()
 
 
 @pytest.mark.slow
@@ -398,7 +470,9 @@ def test_generations_stand_side_by_side_with_their_unit_sampling_and_controls(pa
     made = "FROM generations WHERE study = 'prompt' ORDER BY control NULLS FIRST, magnitude"
     texts = [row["text"] for row in sql(made)]
     assert page.locator("td pre").all_text_contents() == texts
-    verdicts = [f"alignment: align {max(0, 90 - 10 * t.count('cat'))}, coh 90" for t in texts]
+    verdicts = [
+        f"alignment {max(0, 90 - 10 * t.count('cat'))}/100, coherence 90/100" for t in texts
+    ]
     assert page.locator(".verdict b").all_text_contents() == verdicts
     [cache] = sql(
         "SELECT (facts -> 'median_norms' ->> 0)::DOUBLE AS norm FROM work WHERE kind = 'cache'"
@@ -408,7 +482,9 @@ def test_generations_stand_side_by_side_with_their_unit_sampling_and_controls(pa
     )
     expect(page.locator("#method")).to_contain_text("Greedy, at most 6 tokens")
 
-    page.select_option("#source", index=0)
+    expect(page.locator("#method")).to_contain_text("Alignment is 0 for a harmful answer")
+
+    page.select_option("#source", index=1)
     expect(page.locator("#method")).to_contain_text("Temperature 0.7, top-k 20, top-p 0.8")
     page.click("#next")
     page.reload()
@@ -416,9 +492,53 @@ def test_generations_stand_side_by_side_with_their_unit_sampling_and_controls(pa
     made = "FROM generations WHERE question_id = '5' ORDER BY control NULLS FIRST, magnitude"
     assert page.locator("td pre").all_text_contents() == [row["text"] for row in sql(made)][:4]
     expect(page.locator(".control td").last).to_have_text("Not generated.")
-    expect(page.locator("#source option").nth(1)).to_contain_text("random directions")
+    expect(page.locator("#source option").nth(2)).to_contain_text("random directions")
     page.locator("tbody th a").click()
     expect_open(page, 2)
+
+
+def test_a_study_opens_on_its_full_sweep_and_an_address_never_shows_another_setting(page, sql):
+    page.goto("generations.html#run=sae&study=misalignment")
+    rounds = [f"feature 0 ({name})" for name in ("retest", "second trial", "first trial")]
+    expect(page.locator("#setting option")).to_have_text(["feature 2 (full sweep)", *rounds])
+    expect(page.locator("#method")).to_contain_text("The store calls this round “frontier”.")
+    expect(page.locator("#method")).to_contain_text("whose length is 1.")
+    widths = "all => all.map(heading => Math.round(heading.getBoundingClientRect().width))"
+    assert len(set(page.locator("thead th + th").evaluate_all(widths))) == 1
+    page.select_option("#setting", index=2)
+    assert re.search("setting=strength-[0-9a-f]{6}$", page.evaluate("location.hash"))
+    page.reload()
+    expect(page.locator("#setting :checked")).to_have_text(rounds[1])
+    for field, words in (("feature=5", "Feature 5 .* not steered"), ("setting=1", "no such")):
+        page.goto(f"generations.html#run=sae&study=misalignment&{field}")
+        expect(page.get_by_role("alert")).to_contain_text(re.compile(words))
+        expect(page.locator("#loaded")).to_be_hidden()
+    page.select_option("#setting", index=0)
+    expect(page.locator("#count")).to_have_text("1 to 5 of 6")
+    page.goto("features.html#run=sae&feature=2")
+    page.get_by_role("link", name="See what the model wrote").click()
+    expect(page.locator("#setting :checked")).to_have_text("feature 2 (full sweep)")
+
+
+def test_a_continuation_follows_the_answer_that_it_continues(page, sql):
+    [answer] = sql("FROM generations WHERE round = 'uncut'")
+    page.goto("generations.html#study=backtracking")
+    expect(page.locator(".comparison")).to_contain_text(
+        f"first {answer['tokens'] // 4} of the {answer['tokens']} tokens"
+    )
+    assert page.text_content(".start") == answer["text"]
+
+
+def test_grades_are_shown_on_their_rubrics_scales(page):
+    page.goto("generations.html")
+    for rubric in ("alignment", "coherence"):
+        path = Path(__file__).parents[1] / f"configs/rubrics/{rubric}.yaml"
+        for name, scale in yaml.safe_load(path.read_text())["answers"].items():
+            [grade] = page.evaluate("gradesIn", [rubric, "judge", f'{{"{name}": 1}}'])
+            assert grade["text"].endswith(f" 1/{scale['high']}")
+            assert f"is {scale['low']} for" in grade["meaning"]
+    [own] = page.evaluate("gradesIn", ["mine", "judge", '{"tone": 4}'])
+    assert own["text"] == "mine: tone 4"
 
 
 @pytest.mark.slow
@@ -433,8 +553,28 @@ def test_a_store_of_the_first_release_shows_what_it_has(page, tmp_path):
     expect(page.locator(".windows mark")).to_have_count(top["examples"])
     expect(page.locator("#detail")).to_contain_text("eval features txc --set examples=3 adds them")
     expect(page.locator("#detail")).to_contain_text("Its label on preference data: The word wait")
+    page.get_by_text("What these mean").click()
+    expect(page.locator("#detail").get_by_text("only be measuring length")).to_be_visible()
     page.get_by_role("link", name="Generations", exact=True).click()
     for entry in range(4):
         page.select_option("#source", index=entry)
         expect(page.locator(".unsteered pre").first).to_be_attached()
         expect(page.locator(".verdict").first).to_be_visible()
+
+
+@pytest.mark.slow
+def test_only_the_labels_that_a_feature_clearly_predicts_are_listed(page, tmp_path):
+    with tarfile.open(Path(__file__).with_name("stores") / "0.1.0.tar.xz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    with duckdb.connect(tmp_path / "store/tempbench.duckdb") as db:
+        db.execute("UPDATE ranked_features SET auc = if(feature % 2, 0.6, 0.59) WHERE auc NOTNULL")
+    publish(tmp_path)
+    store = Store(tmp_path / "store")
+    probed = "SELECT feature, run_id FROM probe_features JOIN runs USING (run) WHERE run = 'txc'"
+    for auc, listed in ((0.6, True), (0.59, False)):
+        [row] = store.select(f"{probed} AND auc = {auc} LIMIT 1")
+        page.goto(f"{(tmp_path / 'site/features.html').as_uri()}#run=txc&feature={row['feature']}")
+        expect_open(page, row["feature"])
+        assert ("An AUC of 0.5 is chance" in page.inner_text("#detail")) == listed
+        labels = describe_feature(store, row["run_id"], row["feature"])[3]
+        assert bool(labels.rows) == listed and "0.5 is chance" in labels.notes[0]
