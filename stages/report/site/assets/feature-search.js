@@ -100,9 +100,10 @@ class WindowSearch {
   }
 
   #score(sequence, start) {
+    const exact = this.#worth(this.phrase, sequence, start, this.reach);
+    if (exact === 1 || !this.words.length) return exact;
     const within = (reach) => (scores) => this.#worth(scores, sequence, start, reach);
-    const exact = within(this.reach)(this.phrase);
-    if (exact === 1 || !this.words.some(within(this.reach))) return exact;
+    if (!this.words.some(within(this.reach))) return exact;
     const worths = this.words.map(within(Math.max(this.reach, NEARBY)));
     return Math.max(exact, IN_ANY_ORDER * Math.min(...worths));
   }
