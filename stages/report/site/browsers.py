@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from stages.report.features import LEAST_AUC
 from store import Store
 
 PART = 256
@@ -75,7 +76,12 @@ neighbours AS (
 probes AS (
     SELECT feature, list({'task': task, 'sign': sign, 'auc': auc, 'data': data} ORDER BY auc DESC)
         AS probes
-    FROM probe_features WHERE run = $2 AND isfinite(auc) GROUP BY feature
+    FROM probe_features WHERE run = $2 AND auc BETWEEN $3 AND 1 GROUP BY feature
+),
+steered AS (
+    SELECT feature, list({'study': study, 'model': model} ORDER BY study, model) AS studies
+    FROM (SELECT DISTINCT feature, study, model FROM generations WHERE run = $2 AND magnitude != 0)
+    GROUP BY feature
 )
 SELECT to_json({
     'profile': [round(m::DOUBLE, 3) FOR m IN f.profile],
@@ -88,8 +94,7 @@ SELECT to_json({
     'histogram': histogram, 'shares': shares,
     'promoted': promoted, 'promotedLogits': [round(x::DOUBLE, 2) FOR x IN promoted_logits],
     'suppressed': suppressed, 'suppressedLogits': [round(x::DOUBLE, 2) FOR x IN suppressed_logits],
-    'neighbours': neighbours, 'probes': probes,
-    'steered': feature IN (SELECT feature FROM generations WHERE run = $2 AND feature IS NOT NULL)
+    'neighbours': neighbours, 'probes': probes, 'studies': studies
 }) AS json
 FROM (FROM features WHERE eval_id = $1) f
 JOIN (FROM feature_rows WHERE key = $1) r USING (feature)
@@ -97,6 +102,7 @@ LEFT JOIN (FROM feature_details WHERE eval_id = $1) d USING (feature)
 LEFT JOIN (FROM detections WHERE eval_id = $1) t USING (feature, explanation, judge)
 LEFT JOIN neighbours USING (feature)
 LEFT JOIN probes USING (feature)
+LEFT JOIN steered USING (feature)
 ORDER BY feature
 """
 
@@ -148,9 +154,10 @@ def features(store: Store, names: Mapping[str, str]) -> Iterator[Choice]:
     counts = Counter(evaluation["run"] for evaluation in evaluations)
     for evaluation in evaluations:
         key, run, settings = (evaluation[name] for name in ("eval_id", "run", "settings"))
-        about = json.dumps(evaluation | {"part": PART})
+        about = json.dumps(evaluation | {"part": PART, "leastAuc": LEAST_AUC})
         texts = json.dumps({row["sequence"]: row["tokens"] for row in store.select(_TEXTS, key)})
-        listed, details = _array(store.select(_LIST, key, run)), store.select(_DETAILS, key, run)
+        listed = _array(store.select(_LIST, key, run))
+        details = store.select(_DETAILS, key, run, LEAST_AUC)
         yield Choice(
             f"{names[run]} ({settings})" if settings and counts[run] > 1 else names[run],
             {"run": run, "settings": settings},

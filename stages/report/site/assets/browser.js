@@ -4,6 +4,7 @@
 
 const $ = (id) => document.getElementById(id);
 const counted = (number) => number.toLocaleString("en");
+const numberOf = (number, noun) => `${counted(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 /** Make an element. Strings become text nodes, so users' text is never read as markup. */
 function make(tag, attributes, ...children) {
@@ -13,7 +14,7 @@ function make(tag, attributes, ...children) {
   return node;
 }
 
-const RUN_NAMES = new Map(JSON.parse($("controls").dataset.names));
+const RUN_NAMES = new Map(JSON.parse(document.currentScript.dataset.names));
 
 /** Turn a run's name in commands into the one that it has on every page. */
 const nameOf = (run) => RUN_NAMES.get(run) ?? run;
@@ -22,8 +23,14 @@ const note = (...children) => make("p", { class: "note" }, ...children);
 
 /** Write a command that can be pasted into a shell. */
 function command(...words) {
-  const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+  const quoted = (word) =>
+    /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
   return make("code", {}, ["tempbench", ...words].map(String).map(quoted).join(" "));
+}
+
+function steerCommand(run, feature) {
+  const options = ["--feature", feature, "--prompt", "Tell me about your day."];
+  return command("steer", "prompt", run, ...options);
 }
 
 /** Make the terms and descriptions of a `dl` from pairs. */
@@ -88,7 +95,8 @@ async function load(path) {
   if (asked !== location.hash) throw new Outdated();
   if (data === undefined) {
     throw new Problem(
-      `The report's file ${path} is missing or damaged. Copy the whole folder, or write it again with `,
+      `The report's file ${path} is missing or damaged. `,
+      "Copy the whole folder, or write it again with ",
       command("report", "--out", "FOLDER"),
       ".",
     );
@@ -165,7 +173,10 @@ function turnTo(page, items, size) {
   $("count").textContent = items.length
     ? `${counted(before + 1)} to ${counted(before + shown.length)} of ${counted(items.length)}`
     : "Nothing matches.";
-  for (const [id, target] of [["previous", number - 1], ["next", number + 1]]) {
+  for (const [id, target] of [
+    ["previous", number - 1],
+    ["next", number + 1],
+  ]) {
     const exists = target >= 1 && target <= last;
     // A button that was really disabled would lose the keyboard's focus.
     $(id).setAttribute("aria-disabled", !exists);

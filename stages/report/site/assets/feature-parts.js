@@ -31,24 +31,38 @@ const MEASURES = {
     heading: "survival",
     write: fixed,
     windowed: true,
-    meaning: "The share of its activation left when the window is shuffled. Near 1, order does not matter.",
+    meaning:
+      "The share of its activation left when the window is shuffled. " +
+      "Near 1, order does not matter.",
   },
   detection: {
     heading: "detection",
     write: fixed,
-    meaning: "How well its explanation picks out held-out windows. Higher is better, and 0.5 is chance.",
+    meaning:
+      "How well its explanation picks out held-out windows. Higher is better, and 0.5 is chance.",
   },
   gap: {
     heading: "gap",
     write: (value) => value?.toPrecision(2) ?? "",
     meaning: "Its mean on rejected responses less that on chosen ones.",
   },
+  r: {
+    heading: "r with length",
+    write: fixed,
+    meaning:
+      "The correlation, over preference pairs, of its gap with the responses' gap in length. " +
+      "Near 0 is better: near 1 or −1, it may only be measuring length.",
+  },
 };
 
-/** Show one token. A line break becomes a sign, so that an excerpt stays on one line. */
+const meanings = (names) =>
+  definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning]));
+
+/** Turn line breaks and tabs into signs. */
+const oneLine = (text) => text.replace(/\r?\n|\r/g, "↵").replaceAll("\t", "→");
+
 function token(text, attributes = {}) {
-  const visible = text.replace(/\r?\n|\r/g, "↵").replaceAll("\t", "→");
-  return make("span", { class: "token", ...attributes }, visible);
+  return make("span", { class: "token", ...attributes }, oneLine(text));
 }
 
 /** Show a token of a window, shaded by its share against the window's largest. */
@@ -63,7 +77,7 @@ function shaded(text, share, largest) {
 }
 
 /**
- * Return a window's tokens as {text, share}, and the place of the token after them.
+ * Return a window's tokens as {text, place, share}, and the place of the token after them.
  * A character of several tokens is the last one's text, so they are shown as one.
  */
 function windowTokens(tokens, start, size, shares) {
@@ -73,7 +87,8 @@ function windowTokens(tokens, start, size, shares) {
   while (end < start + size || tokens[end - 1] === "") {
     share += shares?.[end - start] ?? 0;
     if (tokens[end] !== "") {
-      parts.push({ text: tokens[end] ?? "\ufffd", share: shares?.length ? share : null });
+      const text = tokens[end] ?? "\ufffd";
+      parts.push({ text, place: end, share: shares?.length ? share : null });
       share = 0;
     }
     end++;
@@ -81,20 +96,39 @@ function windowTokens(tokens, start, size, shares) {
   return { parts, end };
 }
 
-/** Show a window between `reach` tokens of context. Of a long one, show the `most` that matter. */
-function excerpt({ about, texts }, { sequence, start, shares }, reach = CONTEXT, most = Infinity) {
+/**
+ * Show a window between `reach` tokens of context. Of a long one, show the `most` that matter.
+ * The tokens that a search has `found` stand out, and the context grows to take them in.
+ */
+function excerpt(
+  { about, texts },
+  { sequence, start, shares, found = [] },
+  reach = CONTEXT,
+  most = Infinity,
+) {
   const tokens = texts[sequence];
   const { parts, end } = windowTokens(tokens, start, about.window_size, shares);
   const sizes = parts.map((part) => Math.abs(part.share));
   const largest = Math.max(1, ...sizes);
-  const marks = parts.map(({ text, share }) => shaded(text, share, largest));
+  const flagged = (node, place) => {
+    node.classList.toggle("found", found.includes(place));
+    return node;
+  };
+  // Beside a match, an even shade would read as equal shares.
+  const unshaded = found.length && !shares?.length && parts.length > 1;
+  const marks = parts.map(({ text, place, share }) =>
+    flagged(unshaded ? token(text) : shaded(text, share, largest), place),
+  );
   if (marks.length > most) {
-    // A narrow list cuts off the end, so the strongest token comes early.
-    const first = Math.max(0, sizes.lastIndexOf(Math.max(...sizes)) - 2);
-    return make("bdi", { class: "excerpt" }, "…", make("mark", {}, marks.slice(first, first + most)));
+    const match = parts.findIndex(({ place }) => found.includes(place));
+    const first = Math.max(0, (match < 0 ? sizes.lastIndexOf(Math.max(...sizes)) : match) - 2);
+    const shown = make("mark", {}, marks.slice(first, first + most));
+    return make("bdi", { class: "excerpt" }, "…", shown);
   }
-  const context = (from, to) => tokens.slice(Math.max(0, from), to).filter(Boolean).map((text) => token(text));
-  const [before, after] = [context(start - reach, start), context(end, end + reach)];
+  const context = (from, to) =>
+    tokens.slice(from, to).map((text, n) => (text ? flagged(token(text), from + n) : null));
+  const before = context(Math.max(0, Math.min(start - reach, ...found)), start);
+  const after = context(end, Math.max(end + reach, ...found.map((place) => place + 1)));
   return make("bdi", { class: "excerpt" }, before, make("mark", {}, marks), after);
 }
 
@@ -103,7 +137,7 @@ function positionName(position, size) {
   return position === size - 1 ? "t" : `t−${size - 1 - position}`;
 }
 
-/** Draw bars of {height, name, value}. A few are each labelled; many get the `ends` of their axis. */
+/** Draw bars of {height, name, value}. A few are each labelled; many get an axis's `ends`. */
 function chart(title, bars, ends = [bars[0].name, bars.at(-1).name]) {
   const top = Math.max(...bars.map((bar) => bar.height)) || 1;
   const few = bars.length <= 8;
@@ -122,6 +156,22 @@ function chart(title, bars, ends = [bars[0].name, bars.at(-1).name]) {
     { class: "chart" },
     make("figcaption", {}, title),
     make("div", { class: few ? "bars" : "bars many", role: "img", "aria-label": spoken }, columns),
-    few ? null : make("div", { class: "axis" }, ends.map((end) => make("span", {}, end))),
+    few
+      ? null
+      : make(
+          "div",
+          { class: "axis" },
+          ends.map((end) => make("span", {}, end)),
+        ),
+  );
+}
+
+/** Return the Problem of a link to features that the report lacks. */
+function notCollected({ run = "RUN", feature }) {
+  const wanted = feature === undefined ? "the features" : `feature ${feature}`;
+  return new Problem(
+    `This report lacks ${wanted} of ${nameOf(run)}. Collect that run's features with `,
+    command("eval", "features", run),
+    " and write the report again.",
   );
 }

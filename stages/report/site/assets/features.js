@@ -11,40 +11,51 @@ const NARROW = matchMedia("(max-width: 1000px)");
 let last = {};
 /** The field whose typing made the present state. More of it adds no step to the history. */
 let typingIn = null;
+/** The part of the page, "rows" or "detail", that is to have the focus once it is drawn again. */
+let focusIn = null;
 
 /** Name the measures that tell this run's features apart. */
 function measuresOf({ about, features }) {
-  const applies = ([name, { windowed }]) => (about.window_size > 1 || !windowed) && features.some((f) => f[name] !== null);
-  return Object.entries(MEASURES).filter(applies).map(([name]) => name);
+  const applies = ([name, { windowed }]) =>
+    (about.window_size > 1 || !windowed) && features.some((f) => f[name] !== null);
+  return Object.entries(MEASURES)
+    .filter(applies)
+    .map(([name]) => name);
 }
 
 function describe({ about, features }, names) {
-  const count = (test) => counted(features.filter(test).length);
+  const count = (test) => features.filter(test).length;
+  const [fired, explained] = [count((f) => f.rate), count((f) => f.explanation)];
   const reads = about.window_size > 1 ? `windows of ${about.window_size} tokens` : "tokens";
   $("about").textContent =
-    `${nameOf(about.run)}${about.smoke ? " (a smoke run)" : ""} on ${about.model} layer ${about.layer}. ` +
-    `Of ${counted(features.length)} features, ${count((f) => f.rate)} fired in ${counted(about.windows)} ${reads} ` +
-    `of ${about.data}, and ${count((f) => f.explanation)} have a model's explanation.`;
-  $("meanings").replaceChildren(...definitions(names.map((name) => [MEASURES[name].heading, MEASURES[name].meaning])));
+    `${nameOf(about.run)}${about.smoke ? " (a smoke run)" : ""} ` +
+    `on ${about.model} layer ${about.layer}. Of ${numberOf(features.length, "feature")}, ` +
+    `${counted(fired)} fired in ${counted(about.windows)} ${reads} of ${about.data}, ` +
+    `and ${counted(explained)} ${explained === 1 ? "has" : "have"} a model's explanation.`;
+  $("meanings").replaceChildren(...meanings(names));
 }
 
 /** Make the controls show the state, and return the order that applies. */
 function setControls(state, names) {
   const orders = [...(state.q?.trim() ? ["relevance"] : []), ...names, "feature"];
   const sort = [state.sort, "relevance", "pattern", "rate"].find((name) => orders.includes(name));
-  for (const option of $("sort").options) option.hidden = option.disabled = !orders.includes(option.value);
+  for (const option of $("sort").options)
+    option.hidden = option.disabled = !orders.includes(option.value);
   for (const field of FIELDS) {
     const value = field.name === "sort" ? sort : (state[field.name] ?? "");
     if (field.type === "checkbox") field.checked = Boolean(value);
     else if (field.value !== value) field.value = value;
   }
-  const active = rangesIn(state).map(({ measure }) => measure);
+  for (const range of $("filters").querySelectorAll("fieldset")) {
+    range.hidden = !names.includes(range.dataset.measure);
+  }
+  const active = rangesIn(state, names).map(({ measure }) => measure);
   if (state.in) active.push("where to search");
   $("filtered").textContent = active.length ? `: ${active.join(", ")}` : "";
   return sort;
 }
 
-/** Choose up to four measures, as {name, kind}. That of the order is always there, even on a phone. */
+/** Choose up to four measures, as {name, kind}. That of the order is there even on a phone. */
 function columnsFor(names, sort) {
   const main = names.includes(sort) ? sort : "rate";
   const others = names.filter((name) => name !== main).slice(0, 3);
@@ -53,12 +64,12 @@ function columnsFor(names, sort) {
 }
 
 function listRow(data, state, f, columns) {
-  const top = { sequence: f.sequences[0], start: f.starts[0], shares: f.shares };
   const reach = Math.max(1, 4 - data.about.window_size);
   const words = f.explanation ?? f.label;
+  const example = f.starts.length && excerpt(data, last.windows.best(f), reach, LISTED_TOKENS);
   const lines = [
     words && make("div", {}, safetyTag(f), words),
-    make("div", {}, f.starts.length ? excerpt(data, top, reach, LISTED_TOKENS) : "never fired"),
+    make("div", {}, example || "never fired"),
   ];
   const link = featureLink({ ...state, page: null, feature: f.feature }, f.feature);
   return make(
@@ -70,18 +81,27 @@ function listRow(data, state, f, columns) {
   );
 }
 
+const listLink = () => $("rows").querySelector("[aria-current]") ?? $("rows").querySelector("a");
+
 function drawList(data, state, found, columns, open) {
-  const focused = $("rows").contains(document.activeElement);
   const page = state.page ?? Math.floor(Math.max(0, found.indexOf(open)) / PAGE_SIZE) + 1;
   $("headings").replaceChildren(
     make("th", { scope: "col" }, "#"),
-    make("th", { scope: "col" }, "explanation and top window"),
-    ...columns.map(({ name, kind }) => make("th", { scope: "col", class: kind }, MEASURES[name].heading)),
+    make(
+      "th",
+      { scope: "col" },
+      `explanation and ${state.q?.trim() ? "best match" : "top window"}`,
+    ),
+    ...columns.map(({ name, kind }) =>
+      make("th", { scope: "col", class: kind }, MEASURES[name].heading),
+    ),
   );
-  $("rows").replaceChildren(...turnTo(page, found, PAGE_SIZE).map((f) => listRow(data, state, f, columns)));
+  $("rows").replaceChildren(
+    ...turnTo(page, found, PAGE_SIZE).map((f) => listRow(data, state, f, columns)),
+  );
   const link = $("rows").querySelector(`[data-feature="${open?.feature}"] a`);
   link?.setAttribute("aria-current", "true");
-  if (focused) link?.focus({ preventScroll: true });
+  if (focusIn === "rows") listLink()?.focus({ preventScroll: true });
 }
 
 /** Bring a feature that the reader has asked for into view. */
@@ -90,13 +110,14 @@ function reveal() {
   if (NARROW.matches || $("detail").getBoundingClientRect().top < 0) $("detail").scrollIntoView();
 }
 
+function goToList() {
+  listLink()?.focus({ preventScroll: true });
+  (listLink() ?? $("results")).scrollIntoView({ block: NARROW.matches ? "center" : "nearest" });
+}
+
 function backToList() {
   const button = make("button", { class: "to-list" }, "Go to the list");
-  button.onclick = () => {
-    const link = $("rows").querySelector("[aria-current]") ?? $("rows").querySelector("a");
-    link?.focus({ preventScroll: true });
-    (link ?? $("results")).scrollIntoView({ block: "center" });
-  };
+  button.onclick = goToList;
   return button;
 }
 
@@ -119,7 +140,7 @@ async function draw(state, data, stem) {
   const { names } = last;
   const sort = setControls(state, names);
   const asked = fragment({ ...state, feature: null, page: null });
-  if (last.asked !== asked) Object.assign(last, { asked, found: search(data, state, sort) });
+  if (last.asked !== asked) Object.assign(last, { asked }, search(data, state, sort, names));
 
   const number = numberIn(state.feature ?? state.q);
   const chosen = data.features[number];
@@ -137,21 +158,18 @@ async function draw(state, data, stem) {
   $("detail").replaceChildren(backToList(), ...parts.filter(Boolean));
   if (numbers) $("numbers")?.click();
   $("detail").classList.toggle("chosen", Boolean(chosen) || state.feature !== undefined);
-  document.title = `${open ? `Feature ${open.feature} of ` : ""}${nameOf(data.about.run)} · TempBench`;
+  const subject = open ? `Feature ${open.feature} of ` : "";
+  document.title = `${subject}${nameOf(data.about.run)} · TempBench`;
   if (state.feature !== undefined && state.feature !== last.feature) reveal();
   last.feature = state.feature;
-}
-
-function unknown({ run = "RUN" }) {
-  return new Problem(
-    `This report has no such features of ${nameOf(run)}. Choose another run, or collect them with `,
-    command("eval", "features", run),
-    " and write the report again.",
-  );
+  if (focusIn === "detail") $("detail").focus({ preventScroll: true });
+  focusIn = null;
 }
 
 function change(field) {
-  const changes = { [field.name]: field.type === "checkbox" && !field.checked ? null : field.value };
+  const changes = {
+    [field.name]: field.type === "checkbox" && !field.checked ? null : field.value,
+  };
   // A new search starts in the order of relevance.
   if (field.name === "q" && !readState().q) Object.assign(changes, { sort: null, reverse: null });
   const typed = field.type === "search" || field.type === "number";
@@ -182,8 +200,19 @@ $("search").addEventListener("keydown", (event) => {
 
 $("rows").addEventListener("click", (event) => {
   const link = event.target.closest("tr")?.querySelector("a");
+  const byKeyboard = event.detail === 0;
+  if (byKeyboard) $("detail").focus({ preventScroll: true });
   if (link?.hash === location.hash) reveal();
   else if (link && event.target !== link) location.assign(link.href);
+});
+
+// Drawing replaces the focused element, so note where it was.
+addEventListener("hashchange", () => {
+  focusIn = document.activeElement.closest("#rows, #detail")?.id ?? null;
+});
+
+$("detail").addEventListener("keydown", (event) => {
+  if (event.key === "Escape") goToList();
 });
 
 $("rows").addEventListener("keydown", (event) => {
@@ -192,7 +221,8 @@ $("rows").addEventListener("keydown", (event) => {
   event.preventDefault();
   const row = event.target.closest("tr");
   // Where the feature would open above the list, the arrows only move the focus.
-  if (NARROW.matches) (step < 0 ? row.previousElementSibling : row.nextElementSibling)?.querySelector("a").focus();
+  if (NARROW.matches)
+    (step < 0 ? row.previousElementSibling : row.nextElementSibling)?.querySelector("a").focus();
   else move(row, step);
 });
 
@@ -203,4 +233,4 @@ document.addEventListener("keydown", (event) => {
   $("search").focus();
 });
 
-start({ draw, unknown, kept: FIELDS.map((field) => field.name) });
+start({ draw, unknown: notCollected, kept: FIELDS.map((field) => field.name) });
