@@ -197,6 +197,25 @@ def test_a_cache_holds_near_copies_out_together(split, said):
     assert not straddling([*range(40)] * 2, split([*TEXTS, *map(str.upper, signed)], 0.25)[0])
 
 
+def test_a_cache_of_the_first_release_keeps_its_name_and_split(cli, models, tmp_path, monkeypatch):
+    rows = [{"text": respell(text)} for respell in RESPELL[:3] for text in TEXTS[:12]]
+    data = tiny.write_jsonl(tmp_path / "corpus.jsonl", rows)
+    command = ["cache", models(), "--layer", 0, "--data", data, "--name", "old"]
+    with monkeypatch.context() as patch:
+        patch.setattr(held_out, "by_copies", lambda d, _, share: held_out.by_hashes(d, share))
+        patch.setattr("store.running.version", lambda _: "0.1.0")
+        cli(*command)
+    folder = cli.folder("caches", "old")
+    held = [row.row_id for row in as_cache(folder).rows(True)]
+    assert straddling([*range(12)] * 3, [row in held for row in range(36)])
+    said = cli(*command).err
+    assert "already done" in said and "ignores near-copies" in said
+    cli("rm", "old")
+    cli(*command)
+    assert [row.row_id for row in as_cache(folder).rows(True)] == held
+    assert "near-copies in" not in cli(*command[:-1], "new", "--set", "held_out=0.06").err
+
+
 @pytest.mark.parametrize("tail", ["", " {}"])
 def test_fifty_copies_and_one_other_hold_out_the_other(split, tail):
     keys = []

@@ -125,6 +125,8 @@ class Corpus:
         self._held_out: dict[int, bool] = {}
         self._moved: list[int] = []
         self._skipped = self.sequences = self.tokens = 0
+        self.keeps_first_split = False
+        """Split by hashes alone, as release 0.1.0 did, so that its runs' held-out text stays so."""
 
     def documents(self) -> Iterator[tuple[int, str | Messages]]:
         c, self._skipped = self._config, 0
@@ -199,12 +201,20 @@ class Corpus:
             )
         if self.sequences < c.sequences:
             log.info("%s gave only %d of the %d sequences.", label, self.sequences, c.sequences)
-        announce(label, copies)
         share = c.held_out_share(self.sequences)
         sides = held_out.by_copies(digests, copies, share)
-        self._held_out = dict(zip(hashes, sides, strict=True))
-        plain = zip(hashes, held_out.by_hashes(digests, share), strict=True)
-        self._moved = [row for row, side in plain if side != self._held_out[row]]
+        plain = held_out.by_hashes(digests, share)
+        self._moved = [row for row, a, b in zip(hashes, sides, plain, strict=True) if a != b]
+        self._held_out = dict(zip(hashes, plain if self.keeps_first_split else sides, strict=True))
+        if self.keeps_first_split and self._moved:
+            log.warning(
+                "Warning: TempBench 0.1.0 made this cache, and its split ignores near-copies in "
+                "%s, which can flatter held-out scores. To split anew, change a setting such as "
+                "held_out, or use another store.",
+                label,
+            )
+        else:
+            announce(label, copies)
 
     def moved(self) -> list[int]:
         """The rows whose side is changed by copies, which tell the key from that of release 0.1.0.

@@ -51,7 +51,8 @@ def plan(
     column = config.text_column if isinstance(data, Hub) else None
     inputs = [model_identity(lm), layers, contents, column, *corpus.template_identity()]
     key = make_key("cache", VERSION, changed(config), *inputs)
-    if moved := corpus.moved():
+    corpus.keeps_first_split = bool(store.all("key = ? AND version = '0.1.0'", key))
+    if (moved := corpus.moved()) and not corpus.keeps_first_split:
         key = make_key(key, moved)
     metadata = CacheMetadata(
         data=data.label, contents=contents, layers=layers, d=lm.d, positions=config.context - 1
