@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -110,7 +111,8 @@ class Running:
         if checksums.WEIGHTS in self._checksums:
             return sums[checksums.WEIGHTS] != self._checksums[checksums.WEIGHTS]
         before, now = self._recorded.as_dict(), metadata.as_dict()
-        return any(before.get(name) != now.get(name) for name in ("nmse", "l0"))
+        figures = ((before.get(name) or 0, now.get(name) or 0) for name in ("nmse", "l0"))
+        return not all(math.isclose(*pair, rel_tol=1e-6) for pair in figures)
 
     def _warn_if_changed(self, metadata: Metadata) -> None:
         """Another device or thread count can make a removed folder again with other numbers."""

@@ -23,4 +23,7 @@ def rm(
         return yes or not sys.stdin.isatty() or options.ask(question)
 
     freed = options.open_bench(ctx, store, agree).rm(*names)
-    print(f"Freed {size_text(freed)}. Scores stay, and the same command makes the work again.")
+    print(
+        f"Freed {size_text(freed)}. Scores stay, and the same command makes the work again. A run "
+        "that then gets other weights, as on another machine or release, must be scored again."
+    )

@@ -209,8 +209,9 @@ def test_an_old_run_that_is_removed_and_trained_to_the_same_keeps_its_scores(
     cli, root, by_this_release
 ):
     scores = tables(root)["scores"]
+    rounded = "json_merge_patch(facts, json_object('nmse', (facts ->> 'nmse')::DOUBLE + 1e-8))"
     with Store(root).transaction() as db:
-        db.execute("UPDATE work SET checksums = NULL")
+        db.execute(f"UPDATE work SET checksums = NULL, facts = {rounded} WHERE kind = 'run'")
     cli("rm", "mine") if by_this_release else shutil.rmtree(cli.folder("runs", "mine"))
     cli(*TRAIN)
     assert tables(root)["scores"] == scores
