@@ -123,6 +123,9 @@ def test_a_run_that_goes_out_and_comes_back_scores_the_same(cached, tmp_path, ar
         for run in ("own", "back")
     )
     assert len(own) > 5 and back == pytest.approx(own, rel=1e-4, abs=1e-5)
+    assert cached.sql("SELECT DISTINCT smoke FROM leaderboard WHERE run = 'back'") == [
+        {"smoke": True}
+    ]
 
 
 def test_a_published_sae_is_scored_steered_and_drawn_beside_ours(cached, tmp_path, sketches):

@@ -24,12 +24,13 @@ def export_run(context: Context, name: str, to: str, out: Path) -> None:
     bos = None
     if store.observed(run.cache).status == "done":
         bos = Cache(store.folder(run.cache)).manifest.bos_id is not None
-    origin = formats.Origin(about.model, about.data, about.positions + 1, prepend_bos=bos)
+    smoke = run.work.metadata.smoke
+    origin = formats.Origin(about.model, about.data, about.positions + 1, bos, smoke)
     formats.write(run.dictionary("cpu"), to, out, origin)
     if run.config.slots > 1:
         log.warning(
             "There it reads %d activations concatenated, so it cannot be attached to a model.",
             run.config.slots,
         )
-    if run.work.metadata.smoke:
+    if smoke:
         log.warning("%s is a smoke run. Do not publish it.", run.work.name)

@@ -47,12 +47,14 @@ class Foreign(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
-    """What an export says about the activations that its dictionary was trained on."""
+    """What an export says about how its dictionary was trained."""
 
     model: str | None = None
     data: str | None = None
     context: int | None = None
     prepend_bos: bool | None = None
+    smoke: bool = False
+    """Whether the run took too few steps to be compared."""
 
 
 @dataclass(frozen=True)
@@ -195,10 +197,10 @@ def assemble(
 
 
 def own_metadata(c: DictionaryConfig, origin: Origin) -> dict[str, Any]:
-    """What an export records under `OWN_KEY`, so that `import` can restore its shape."""
+    """What an export records under `OWN_KEY`, so that `import` can restore its shape and mark."""
     order = "positions from earliest to latest; within each, layers from lowest to highest"
     shape = {"layer": c.layer, "window": c.window, "n_layers": c.n_layers}
-    return {"model": origin.model, **shape, "input_order": order}
+    return {"model": origin.model, **shape, "input_order": order, "smoke": origin.smoke}
 
 
 def layer_of(hook: str | None, path: Path) -> int | None:

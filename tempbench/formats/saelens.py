@@ -133,7 +133,8 @@ def read(path: Path) -> Foreign:
     # Early releases let TransformerLens centre the weights, and did not record it.
     centred = about.part("model_from_pretrained_kwargs").get("center_writing_weights", bool, legacy)
     layer = own.maybe("layer", int) if layer is None else layer
-    return Foreign(dictionary, "SAELens", path, about.maybe("model_name", str), layer, centred)
+    model, smoke = about.maybe("model_name", str), own.get("smoke", bool, False)
+    return Foreign(dictionary, "SAELens", path, model, layer, centred, smoke=smoke)
 
 
 def _convert_tfa(tfa: TFA) -> Converted:

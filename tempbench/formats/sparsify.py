@@ -46,7 +46,8 @@ def read(path: Path) -> Foreign:
     model = own.maybe("model", str)
     if not own.values and layer is not None:
         model = Fields.load(hook.with_name("config.json"), needed=False).maybe("model", str)
-    return Foreign(assemble(tensors, cfg.get("k", int), True, own), "sparsify", path, model, layer)
+    dictionary = assemble(tensors, cfg.get("k", int), True, own)
+    return Foreign(dictionary, "sparsify", path, model, layer, smoke=own.get("smoke", bool, False))
 
 
 def convert(dictionary: Dictionary, origin: Origin) -> Converted:
