@@ -49,6 +49,7 @@ WHERE cache = ? AND layer = ? AND d_sae = ? AND status = 'done' AND window_size 
 """
 _SEEDS = "SELECT seed, path FROM runs WHERE variant = ? AND status = 'done' AND seed IS NOT NULL"
 SCORE_ALL = "repeat this evaluation without naming runs"
+DOUBTFUL_LEAD = "Its lead is in doubt"
 TRAINING = (
     "steps",
     "batch_size",
@@ -189,6 +190,17 @@ def _rival_columns(own: _Scored, rival: _Scored, control: str | None) -> Row:
     }
 
 
+def _doubt(verdict: Verdict, own: _Scored, rivals: Mapping[str, _Scored]) -> str | None:
+    """Name the rival, if any, that the validation split was wrong to pass over."""
+    if not verdict.ahead:
+        return None
+    name = _rival_columns(own, rivals[verdict.ahead[0]], verdict.ahead[1])["against"]
+    return (
+        f"{DOUBTFUL_LEAD}: on the test split it does not beat {name}, which the validation split "
+        "passed over."
+    )
+
+
 def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
     """A row for each variant that reads several tokens, of one cache, d_sae and task."""
     scores = {name: scored.by_control() for name, scored in variants.items()}
@@ -202,6 +214,7 @@ def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
         if verdict.rival:
             rival = _rival_columns(own, variants[verdict.rival[0]], verdict.rival[1])
         mean, low, high = verdict.difference or (None, None, None)
+        advice = _doubt(verdict, own, rivals), _advice(store, verdict, own, rivals)
         yield {
             **{column: own.rows[0][column] for column in ("eval_id", "task", "metric", "budget")},
             "variant": name,
@@ -212,7 +225,7 @@ def _verdicts(store: Store, variants: Mapping[str, _Scored]) -> Iterator[Row]:
             "high": high,
             "seeds": verdict.seeds,
             "order_matters": verdict.order_matters,
-            "advice": _advice(store, verdict, own, rivals),
+            "advice": " ".join(filter(None, advice)) or None,
         }
 
 

@@ -11,6 +11,7 @@ import torch
 import tempbench
 from stages.eval.inputs import TrainingCache
 from stages.eval.suites import SUITES
+from store import Store
 from tempbench.evals import tokens
 from tempbench.evals.labelled_tokens import LabelledTokens
 from tempbench.metrics.verdict import Comparison, decide
@@ -102,6 +103,23 @@ def test_a_win_says_so_until_a_rival_is_trained_like_it(bench, cli, monkeypatch)
     cli(*shlex.split(re.search("`tempbench (.*)`", said)[1]))
     [said] = bench.eval("tokens").verdicts
     assert said.startswith("Window helps") and "No rival" not in said
+
+
+def test_a_lead_over_a_badly_chosen_rival_is_doubted_in_plain_view(bench, tmp_path, sketches):
+    add(bench, "window", lambda x: x[:, :-1].clone(), window=2)
+    blind = add(bench, "blind", lambda x: x * torch.tensor([0, 0, 1, 1]))
+    add(bench, "token", lambda x: x)
+    [said] = bench.eval("tokens").verdicts
+    assert "in doubt" not in said
+    with Store(bench.path).transaction() as db:
+        of_blind = "key IN (SELECT eval_id FROM evaluations WHERE run = ?)"
+        db.execute(f"UPDATE comparisons SET validation = 2 WHERE {of_blind}", [blind.name])
+        db.execute("DELETE FROM verdict_rows")
+    [said] = bench.eval("tokens").verdicts
+    assert "That rival is blind" in said and "it does not beat token" in said
+    bench.report(out=tmp_path / "site")
+    page = (tmp_path / "site/index.html").read_text()
+    assert re.search('class="warning">[^<]*Its lead is in doubt', page)
 
 
 def test_seeds_that_are_trained_are_scored_before_more_are_advised(bench, monkeypatch):

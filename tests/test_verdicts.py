@@ -68,6 +68,8 @@ def test_the_rival_is_chosen_on_validation_and_not_on_the_test_score():
     found = decide(own, rivals)
     assert found.rival == ("sound", "pooled") and found.order_matters is False
     assert found.difference.mean == pytest.approx(0.1, abs=0.01)
+    assert found.ahead == ("lucky", "pooled")
+    assert decide(own, {"sound": rivals["sound"]}).ahead is None
     assert decide(own, {}).needs == "rival"
 
 

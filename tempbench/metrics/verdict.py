@@ -64,11 +64,15 @@ class Difference(NamedTuple):
     high: float
 
 
+def _mean(seeds: Seeds) -> float:
+    return float(np.mean([seed.value for seed in seeds]))
+
+
 def difference(first: Seeds, second: Seeds, with_seeds: bool = True) -> Difference:
     scores = [[seed.value for seed in side] for side in (first, second)]
     draws = [[seed.draws for seed in side] for side in (first, second)]
     ends = paired_interval(scores if with_seeds else [], draws, first[0].units)
-    return Difference(float(np.mean(scores[0]) - np.mean(scores[1])), *ends or (np.nan, np.nan))
+    return Difference(_mean(first) - _mean(second), *ends or (np.nan, np.nan))
 
 
 class Verdict(NamedTuple):
@@ -82,6 +86,8 @@ class Verdict(NamedTuple):
     """Whether shuffling lowers the score by over the margin. None if there is no such control."""
     needs: Literal["rival", "training", "seeds", "rows"] | None = None
     """What would settle an undecided verdict."""
+    ahead: tuple[str, str | None] | None = None
+    """A rival that validation passed over, and that undoes the variant's lead on the test split."""
 
 
 def reads_several_tokens(control: str | None) -> bool:
@@ -125,6 +131,9 @@ def decide(variant: Variant, rivals: Mapping[str, Variant]) -> Verdict:
     rival = _best(sides)
     gap = difference(own, sides[rival])
     verdict = Verdict("undecided", rival, gap, min(len(own), len(sides[rival])), shuffled)
+    strongest = max(sides, key=lambda name: _mean(sides[name]))
+    if gap.mean > MARGIN and _mean(sides[strongest]) >= _mean(own):
+        verdict = verdict._replace(ahead=strongest)
     if np.isnan(gap.low):
         return verdict._replace(needs="rows")
     best_single, best_several = single[_best(single)], several[_best(several)]

@@ -27,6 +27,7 @@ from stages.report.site import sentences
 from stages.report.site.sentences import HELPS
 from stages.report.variants import Row, Variants
 from stages.report.verdicts import rival_controls, rival_in_prose
+from stages.verdicts import DOUBTFUL_LEAD
 from tempbench.evals.description import Column
 from tempbench.metrics.verdict import MARGIN
 
@@ -142,12 +143,14 @@ def answer(board: Leaderboard, variants: Variants) -> Answer:
     notes: list[str] = []
     if board.verdicts:
         headline, sentence = sentences.of_verdicts(rows)
-        if "last_token" in board.description.controls:
+        unpooled = any(", last_token" in rival_in_prose(row) for row in rows)
+        if "last_token" in board.description.controls and not unpooled:
             sentence += " Every code is pooled over the text here, the rival's too."
         known |= rival_controls(board.description, [{"rival": rival_in_prose(r)} for r in rows])
         for row in (row for row in rows if row["advice"]):
-            # Advice on a win is a reason to doubt it, so it is not folded away.
-            place = doubts if row["answer"] == HELPS else notes
+            # A reason to doubt a win or a lead is not folded away.
+            is_doubt = row["answer"] == HELPS or row["advice"].startswith(DOUBTFUL_LEAD)
+            place = doubts if is_doubt else notes
             place.append(f"{row['dictionary'].name}: {row['advice']}")
     else:
         headline, sentence = sentences.of_differences(rows, board.metric(column).better)
