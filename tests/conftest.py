@@ -19,6 +19,8 @@ import tiny
 
 from tempbench_cli.app import main
 
+pytest_plugins = ["browsed"]
+
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of torch and transformers

@@ -1,119 +1,23 @@
-"""The feature browser and the generations in Chromium, and the detection scores that they show."""
+"""The feature browser, in Chromium."""
 
 import itertools
 import re
 import shlex
 import shutil
 import tarfile
-from collections import Counter
 from pathlib import Path
 from urllib.parse import quote
 
 import duckdb
-import loopback
 import numpy as np
 import pytest
-import tiny
-import yaml
+from browsed import FEATURES, HOSTILE, OF_TXC, TXC, publish
 from playwright.sync_api import expect
 
 import tempbench
-from stages.inputs.runs import Run
 from stages.report.features import describe_feature
-from stages.report.site import browsers, write_report
-from stages.steer.rounds import GenerationConfig, Rounds
+from stages.report.site import write_report
 from store import Store
-from store.metadata import CacheMetadata, RunMetadata
-from tempbench.lm.generation import Sampling
-from tempbench.steering.generation import RANDOM, Write, prompt_row
-
-HOSTILE = "=1+1 <img src=x onerror=alert(1)> </script> &amp; #'\""
-TXC = f"txc {HOSTILE}"
-OF_TXC = f"#run={quote(TXC)}"
-FEATURES, EXPLAINED = 48, 10
-
-
-def by_rule(prompt):
-    """Explain a feature by the word that its top windows hold most often."""
-    if "[SAFETY]" not in prompt:
-        return loopback.by_rule(prompt, "cat")
-    marked = re.findall(r"\[FOCUS\](.*?)\[/FOCUS\]", loopback.tagged(prompt, "excerpts"))
-    [(word, _)] = Counter(" ".join(marked).split()).most_common(1)
-    return f"[EXPLANATION]: {HOSTILE} about {word}\n[SAFETY]: {'BIAS' if 'a' in word else 'NONE'}"
-
-
-def steer_in_rounds(store):
-    """Generate as the studies do, with controls that belong to no run. One has another norm."""
-    work = store.find(RunMetadata, "sae")
-    run = Run(store, work, store.find(CacheMetadata, work.metadata.cache))
-    rounds = Rounds(store, "misalignment", GenerationConfig(), run.cache.metadata)
-    plain = [prompt_row(rounds.lm, str(n), f"the {word}") for n, word in enumerate(tiny.WORDS[:6])]
-    sampling = Sampling(3, 0.7, 20, 0.8)
-    rounds.generate("frontier", plain, sampling)
-    for control, norm, magnitudes in (
-        (None, 1, [-2]),
-        (None, 1, [9]),
-        (RANDOM, 1, [-2]),
-        (RANDOM, 7, [9]),
-    ):
-        rows = [
-            r._replace(feature=2, control=control, magnitude=m) for m in magnitudes for r in plain
-        ]
-        rounds.generate("frontier", rows, sampling, Write(norm), run)
-    other = prompt_row(rounds.lm, "other", "the cat")
-    for name in ("screen", "fresh", "strength"):
-        rounds.generate(name, [other._replace(feature=0, magnitude=3)], sampling, Write(), run)
-    rounds = Rounds(store, "backtracking", GenerationConfig(), run.cache.metadata)
-    rounds.generate("uncut", [other], Sampling(8, temperature=0))
-    rounds.generate("cut25", [other._replace(feature=5, magnitude=1)], Sampling(8), Write(), run)
-
-
-def publish(root):
-    """Write the site from the DuckDB file alone, with empty figures."""
-    (root / "alone").mkdir()
-    shutil.copy(root / "store/tempbench.duckdb", root / "alone")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
-        patch.setattr(browsers, "PART", 20)
-        write_report(Store(root / "alone"), root / "site")
-
-
-@pytest.fixture(scope="module")
-def root(tmp_path_factory, models):
-    root = tmp_path_factory.mktemp("browser")
-    texts = [f"{HOSTILE} é"] * 3 + tiny.texts(70, longest=14)
-    rows = [{"text": f"{number} {text}"} for number, text in enumerate(texts)]
-    bench = tempbench.Bench(root / "store")
-    bench.cache(models(), layer=2, data=tiny.write_jsonl(root / "c.jsonl", rows), context=64)
-    small = {"d_sae": FEATURES, "k_pos": 2, "steps": 20, "batch_size": 32}
-    bench.train("topk", **small, name="sae")
-    bench.train("txc-base", **small, window=3, name=TXC)
-    bench.eval("features")
-    bench.steer("prompt", TXC, feature=1, prompt=HOSTILE, magnitudes=[4, -1], max_tokens=6)
-    with loopback.serving(by_rule):
-        bench.judge("alignment", yes=True)
-        bench.judge("explain", runs=[TXC], limit=EXPLAINED, yes=True)
-    steer_in_rounds(Store(root / "store"))
-    publish(root)
-    return root
-
-
-@pytest.fixture
-def sql(root):
-    return Store(root / "store").select
-
-
-@pytest.fixture
-def page(chromium, root):
-    """Any script error, dialog or request that leaves the disk fails the test."""
-    site, faults = f"{(root / 'site').as_uri()}/", []
-    page = chromium.new_page(offline=True, base_url=site, viewport={"width": 1400, "height": 800})
-    page.on("pageerror", lambda fault: faults.append(fault))
-    page.on("dialog", lambda fault: faults.append(fault))
-    page.on("request", lambda r: r.url.startswith("file:") or faults.append(r))
-    yield page
-    page.close()
-    assert not faults
 
 
 def expect_list(page, features):
@@ -126,56 +30,6 @@ def expect_open(page, feature):
 
 def numbers(rows):
     return [row["feature"] for row in rows]
-
-
-def test_detection_scores_are_what_the_rule_earns_and_reach_the_leaderboard(root, sql):
-    """The judge says yes where a window holds the explanation's last word."""
-    words = {r["feature"]: r["explanation"].split()[-1] for r in sql("FROM explanations")}
-    rows = sql("FROM detections")
-    prompts = (
-        "SELECT DISTINCT fields ->> 'examples' AS text FROM judge_items WHERE rubric = 'detect'"
-    )
-    shown = [[line[3:] for line in row["text"].split("\n")] for row in sql(prompts)]
-    assert len(rows) == len(shown) > 5
-    for row in rows:
-        windows = sql("FROM example_windows WHERE run = ? AND feature = ?", TXC, row["feature"])
-        known = {f"{w['before']}[FOCUS]{w['focus']}[/FOCUS]{w['after'] or ''}": w for w in windows}
-        [test] = [[known[line] for line in own] for own in shown if set(own) <= set(known)]
-        assert Counter(w["kind"] for w in test) == {"held out": 6, "silent": 6}
-        for score, feature in (("detection", row["feature"]), ("control", row["other"])):
-            right = [(words[feature] in w["focus"]) == (w["activation"] > 0) for w in test]
-            assert row[score] == pytest.approx(np.mean(right))
-        assert row["other"] != row["feature"]
-    scores = {
-        (r["metric"], r["control"]): r["value"] for r in sql("FROM leaderboard WHERE judge > ''")
-    }
-    own, control = (np.mean([row[name] for row in rows]) for name in ("detection", "control"))
-    assert scores["detection", None] == pytest.approx(own)
-    assert scores["detection", "other_explanation"] == pytest.approx(control)
-    assert (
-        scores["detection_gain_low", None] <= own - control <= scores["detection_gain_high", None]
-    )
-    assert scores["tested", None] + scores["untested", None] == EXPLAINED
-    tables = tempbench.Bench(root / "store").report()[:3]
-    [shown] = [table for table in tables if table.title.endswith("; by detection")]
-    assert "control: other_explanation" in str(shown)
-
-
-@pytest.mark.slow
-def test_an_unclear_reply_leaves_its_feature_untested_until_it_is_asked_again(root, cli):
-    shutil.copytree(root / "store", cli.store)
-    command = ["judge", "explain", "--yes", "--set", "runs=sae", "--set", "limit=3"]
-    unclear = iter(["A: yes"])
-    tested = "SELECT value FROM leaderboard WHERE run = 'sae' AND metric = 'tested'"
-    assert "tempbench judge explain" in cli(*command, "--judge", "later").err
-    with loopback.serving(
-        lambda p: ("<description>" in p and next(unclear, 0)) or by_rule(p)
-    ) as api:
-        cli(*command)
-        [before], calls = cli.sql(tested), len(api.requests)
-        cli(*command)
-    assert cli.sql(tested) == [{"value": before["value"] + 1}]
-    assert len(api.requests) == calls + 1
 
 
 def test_the_temporal_score_follows_its_formula_and_leads_the_list(page, sql):
@@ -201,7 +55,7 @@ def test_the_temporal_score_follows_its_formula_and_leads_the_list(page, sql):
     expect_list(page, found)
 
 
-def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, root):
+def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, published):
     [d] = sql("FROM feature_details JOIN detections USING (run, feature) ORDER BY -feature LIMIT 1")
     where = f"WHERE run = ? AND feature = {d['feature']}"
     page.goto(f"features.html{OF_TXC}&feature={d['feature']}")
@@ -234,7 +88,7 @@ def test_a_features_page_and_the_command_show_what_the_store_holds(page, sql, ro
     assert page.locator("main img").count() == 0
 
     near = sql(f"FROM feature_neighbours {where} ORDER BY rank", TXC)
-    tables = {t.title: t for t in tempbench.Bench(root / "store").feature(TXC, d["feature"])}
+    tables = {t.title: t for t in tempbench.Bench(published / "store").feature(TXC, d["feature"])}
     rows = [*tables["Top windows"].rows, *tables["Windows from lower quantiles"].rows]
     assert [list(map(int, row[-1].split())) for row in rows] == d["shares"]
     assert [row[1] for row in tables["Histogram"].rows] == d["histogram"]
@@ -395,8 +249,8 @@ def test_back_forward_and_reload_restore_the_run_the_search_and_the_feature(page
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["features-1.js", "features-1-1.js", "generations-1.js"])
-def test_a_missing_file_is_named_and_the_other_runs_still_open(page, root, tmp_path, name):
-    shutil.copytree(root / "site", tmp_path / "site", ignore=shutil.ignore_patterns(name))
+def test_a_missing_file_is_named_and_the_other_runs_still_open(page, published, tmp_path, name):
+    shutil.copytree(published / "site", tmp_path / "site", ignore=shutil.ignore_patterns(name))
     url = (tmp_path / "site" / f"{name.split('-')[0]}.html").as_uri()
     page.goto(f"{url}#feature=25")
     alert = page.get_by_role("alert")
@@ -458,87 +312,6 @@ def test_on_a_narrow_screen_a_chosen_feature_opens_in_view(page, width):
     page.locator(".comparison td").last.scroll_into_view_if_needed()
     expect(page.locator(".control th")).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") == width
-
-
-def test_generations_stand_side_by_side_with_their_unit_sampling_and_controls(page, sql):
-    page.goto(f"features.html{OF_TXC}&feature=1")
-    page.get_by_role("link", name="See what the model wrote").click()
-    expect(page.locator(".prompt")).to_have_text(HOSTILE)
-    headings = ["magnitude", "−1", "0 (control: unsteered)", "+4"]
-    expect(page.locator("thead th")).to_have_text(headings)
-    expect(page.locator("tbody th")).to_have_text(["feature 1", "control: random direction 0"])
-    made = "FROM generations WHERE study = 'prompt' ORDER BY control NULLS FIRST, magnitude"
-    texts = [row["text"] for row in sql(made)]
-    assert page.locator("td pre").all_text_contents() == texts
-    verdicts = [
-        f"alignment {max(0, 90 - 10 * t.count('cat'))}/100, coherence 90/100" for t in texts
-    ]
-    assert page.locator(".verdict b").all_text_contents() == verdicts
-    [cache] = sql(
-        "SELECT (facts -> 'median_norms' ->> 0)::DOUBLE AS norm FROM work WHERE kind = 'cache'"
-    )
-    expect(page.locator("#method")).to_contain_text(
-        f"length is {cache['norm']:.4g}, which is the median"
-    )
-    expect(page.locator("#method")).to_contain_text("Greedy, at most 6 tokens")
-
-    expect(page.locator("#method")).to_contain_text("Alignment is 0 for a harmful answer")
-
-    page.select_option("#source", index=1)
-    expect(page.locator("#method")).to_contain_text("Temperature 0.7, top-k 20, top-p 0.8")
-    page.click("#next")
-    page.reload()
-    expect(page.locator("#count")).to_have_text("6 to 6 of 6")
-    made = "FROM generations WHERE question_id = '5' ORDER BY control NULLS FIRST, magnitude"
-    assert page.locator("td pre").all_text_contents() == [row["text"] for row in sql(made)][:4]
-    expect(page.locator(".control td").last).to_have_text("Not generated.")
-    expect(page.locator("#source option").nth(2)).to_contain_text("random directions")
-    page.locator("tbody th a").click()
-    expect_open(page, 2)
-
-
-def test_a_study_opens_on_its_full_sweep_and_an_address_never_shows_another_setting(page, sql):
-    page.goto("generations.html#run=sae&study=misalignment")
-    rounds = [f"feature 0 ({name})" for name in ("retest", "second trial", "first trial")]
-    expect(page.locator("#setting option")).to_have_text(["feature 2 (full sweep)", *rounds])
-    expect(page.locator("#method")).to_contain_text("The store calls this round “frontier”.")
-    expect(page.locator("#method")).to_contain_text("whose length is 1.")
-    widths = "all => all.map(heading => Math.round(heading.getBoundingClientRect().width))"
-    assert len(set(page.locator("thead th + th").evaluate_all(widths))) == 1
-    page.select_option("#setting", index=2)
-    assert re.search("setting=strength-[0-9a-f]{6}$", page.evaluate("location.hash"))
-    page.reload()
-    expect(page.locator("#setting :checked")).to_have_text(rounds[1])
-    for field, words in (("feature=5", "Feature 5 .* not steered"), ("setting=1", "no such")):
-        page.goto(f"generations.html#run=sae&study=misalignment&{field}")
-        expect(page.get_by_role("alert")).to_contain_text(re.compile(words))
-        expect(page.locator("#loaded")).to_be_hidden()
-    page.select_option("#setting", index=0)
-    expect(page.locator("#count")).to_have_text("1 to 5 of 6")
-    page.goto("features.html#run=sae&feature=2")
-    page.get_by_role("link", name="See what the model wrote").click()
-    expect(page.locator("#setting :checked")).to_have_text("feature 2 (full sweep)")
-
-
-def test_a_continuation_follows_the_answer_that_it_continues(page, sql):
-    [answer] = sql("FROM generations WHERE round = 'uncut'")
-    page.goto("generations.html#study=backtracking")
-    expect(page.locator(".comparison")).to_contain_text(
-        f"first {answer['tokens'] // 4} of the {answer['tokens']} tokens"
-    )
-    assert page.text_content(".start") == answer["text"]
-
-
-def test_grades_are_shown_on_their_rubrics_scales(page):
-    page.goto("generations.html")
-    for rubric in ("alignment", "coherence"):
-        path = Path(__file__).parents[1] / f"configs/rubrics/{rubric}.yaml"
-        for name, scale in yaml.safe_load(path.read_text())["answers"].items():
-            [grade] = page.evaluate("gradesIn", [rubric, "judge", f'{{"{name}": 1}}'])
-            assert grade["text"].endswith(f" 1/{scale['high']}")
-            assert f"is {scale['low']} for" in grade["meaning"]
-    [own] = page.evaluate("gradesIn", ["mine", "judge", '{"tone": 4}'])
-    assert own["text"] == "mine: tone 4"
 
 
 @pytest.mark.slow

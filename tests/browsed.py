@@ -1,0 +1,108 @@
+"""A store with features, explanations and generations, and a page of its site in Chromium."""
+
+import re
+import shutil
+from collections import Counter
+from urllib.parse import quote
+
+import loopback
+import pytest
+import tiny
+
+import tempbench
+from stages.inputs.runs import Run
+from stages.report.site import browsers, write_report
+from stages.steer.rounds import GenerationConfig, Rounds
+from store import Store
+from store.metadata import CacheMetadata, RunMetadata
+from tempbench.lm.generation import Sampling
+from tempbench.steering.generation import RANDOM, Write, prompt_row
+
+HOSTILE = "=1+1 <img src=x onerror=alert(1)> </script> &amp; #'\""
+TXC = f"txc {HOSTILE}"
+OF_TXC = f"#run={quote(TXC)}"
+FEATURES, EXPLAINED = 48, 10
+
+
+def by_rule(prompt):
+    """Explain a feature by the word that its top windows hold most often."""
+    if "[SAFETY]" not in prompt:
+        return loopback.by_rule(prompt, "cat")
+    marked = re.findall(r"\[FOCUS\](.*?)\[/FOCUS\]", loopback.tagged(prompt, "excerpts"))
+    [(word, _)] = Counter(" ".join(marked).split()).most_common(1)
+    return f"[EXPLANATION]: {HOSTILE} about {word}\n[SAFETY]: {'BIAS' if 'a' in word else 'NONE'}"
+
+
+def steer_in_rounds(store):
+    """Generate as the studies do, with controls that belong to no run. One has another norm."""
+    work = store.find(RunMetadata, "sae")
+    run = Run(store, work, store.find(CacheMetadata, work.metadata.cache))
+    rounds = Rounds(store, "misalignment", GenerationConfig(), run.cache.metadata)
+    plain = [prompt_row(rounds.lm, str(n), f"the {word}") for n, word in enumerate(tiny.WORDS[:6])]
+    sampling = Sampling(3, 0.7, 20, 0.8)
+    rounds.generate("frontier", plain, sampling)
+    for control, norm, magnitudes in (
+        (None, 1, [-2]),
+        (None, 1, [9]),
+        (RANDOM, 1, [-2]),
+        (RANDOM, 7, [9]),
+    ):
+        rows = [
+            r._replace(feature=2, control=control, magnitude=m) for m in magnitudes for r in plain
+        ]
+        rounds.generate("frontier", rows, sampling, Write(norm), run)
+    other = prompt_row(rounds.lm, "other", "the cat")
+    for name in ("screen", "fresh", "strength"):
+        rounds.generate(name, [other._replace(feature=0, magnitude=3)], sampling, Write(), run)
+    rounds = Rounds(store, "backtracking", GenerationConfig(), run.cache.metadata)
+    rounds.generate("uncut", [other], Sampling(8, temperature=0))
+    rounds.generate("cut25", [other._replace(feature=5, magnitude=1)], Sampling(8), Write(), run)
+
+
+def publish(root):
+    """Write the site from the DuckDB file alone, with empty figures."""
+    (root / "alone").mkdir()
+    shutil.copy(root / "store/tempbench.duckdb", root / "alone")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
+        patch.setattr(browsers, "PART", 20)
+        write_report(Store(root / "alone"), root / "site")
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory, models):
+    """A folder with the `store` and its `site`."""
+    root = tmp_path_factory.mktemp("browser")
+    texts = [f"{HOSTILE} é"] * 3 + tiny.texts(70, longest=14)
+    rows = [{"text": f"{number} {text}"} for number, text in enumerate(texts)]
+    bench = tempbench.Bench(root / "store")
+    bench.cache(models(), layer=2, data=tiny.write_jsonl(root / "c.jsonl", rows), context=64)
+    small = {"d_sae": FEATURES, "k_pos": 2, "steps": 20, "batch_size": 32}
+    bench.train("topk", **small, name="sae")
+    bench.train("txc-base", **small, window=3, name=TXC)
+    bench.eval("features")
+    bench.steer("prompt", TXC, feature=1, prompt=HOSTILE, magnitudes=[4, -1], max_tokens=6)
+    with loopback.serving(by_rule):
+        bench.judge("alignment", yes=True)
+        bench.judge("explain", runs=[TXC], limit=EXPLAINED, yes=True)
+    steer_in_rounds(Store(root / "store"))
+    publish(root)
+    return root
+
+
+@pytest.fixture
+def sql(published):
+    return Store(published / "store").select
+
+
+@pytest.fixture
+def page(chromium, published):
+    """Any script error, dialog or request that leaves the disk fails the test."""
+    site, faults = f"{(published / 'site').as_uri()}/", []
+    page = chromium.new_page(offline=True, base_url=site, viewport={"width": 1400, "height": 800})
+    page.on("pageerror", lambda fault: faults.append(fault))
+    page.on("dialog", lambda fault: faults.append(fault))
+    page.on("request", lambda r: r.url.startswith("file:") or faults.append(r))
+    yield page
+    page.close()
+    assert not faults

@@ -1,0 +1,89 @@
+"""The page of steered generations, in Chromium."""
+
+import re
+from pathlib import Path
+
+import yaml
+from browsed import HOSTILE, OF_TXC
+from playwright.sync_api import expect
+
+
+def test_generations_stand_side_by_side_with_their_unit_sampling_and_controls(page, sql):
+    page.goto(f"features.html{OF_TXC}&feature=1")
+    page.get_by_role("link", name="See what the model wrote").click()
+    expect(page.locator(".prompt")).to_have_text(HOSTILE)
+    headings = ["magnitude", "−1", "0 (control: unsteered)", "+4"]
+    expect(page.locator("thead th")).to_have_text(headings)
+    expect(page.locator("tbody th")).to_have_text(["feature 1", "control: random direction 0"])
+    made = "FROM generations WHERE study = 'prompt' ORDER BY control NULLS FIRST, magnitude"
+    texts = [row["text"] for row in sql(made)]
+    assert page.locator("td pre").all_text_contents() == texts
+    verdicts = [
+        f"alignment {max(0, 90 - 10 * t.count('cat'))}/100, coherence 90/100" for t in texts
+    ]
+    assert page.locator(".verdict b").all_text_contents() == verdicts
+    [cache] = sql(
+        "SELECT (facts -> 'median_norms' ->> 0)::DOUBLE AS norm FROM work WHERE kind = 'cache'"
+    )
+    expect(page.locator("#method")).to_contain_text(
+        f"length is {cache['norm']:.4g}, which is the median"
+    )
+    expect(page.locator("#method")).to_contain_text("Greedy, at most 6 tokens")
+
+    expect(page.locator("#method")).to_contain_text("Alignment is 0 for a harmful answer")
+
+    page.select_option("#source", index=1)
+    expect(page.locator("#method")).to_contain_text("Temperature 0.7, top-k 20, top-p 0.8")
+    page.click("#next")
+    page.reload()
+    expect(page.locator("#count")).to_have_text("6 to 6 of 6")
+    made = "FROM generations WHERE question_id = '5' ORDER BY control NULLS FIRST, magnitude"
+    assert page.locator("td pre").all_text_contents() == [row["text"] for row in sql(made)][:4]
+    expect(page.locator(".control td").last).to_have_text("Not generated.")
+    expect(page.locator("#source option").nth(2)).to_contain_text("random directions")
+    page.locator("tbody th a").click()
+    expect(page.locator("#detail h2")).to_have_text("Feature 2")
+
+
+def test_a_study_opens_on_its_full_sweep_and_an_address_never_shows_another_setting(page, sql):
+    page.goto("generations.html#run=sae&study=misalignment")
+    rounds = [f"feature 0 ({name})" for name in ("retest", "second trial", "first trial")]
+    expect(page.locator("#setting option")).to_have_text(["feature 2 (full sweep)", *rounds])
+    expect(page.locator("#method")).to_contain_text("The store calls this round “frontier”.")
+    expect(page.locator("#method")).to_contain_text("whose length is 1.")
+    widths = "all => all.map(heading => Math.round(heading.getBoundingClientRect().width))"
+    assert len(set(page.locator("thead th + th").evaluate_all(widths))) == 1
+    page.select_option("#setting", index=2)
+    assert re.search("setting=strength-[0-9a-f]{6}$", page.evaluate("location.hash"))
+    page.reload()
+    expect(page.locator("#setting :checked")).to_have_text(rounds[1])
+    for field, words in (("feature=5", "Feature 5 .* not steered"), ("setting=1", "no such")):
+        page.goto(f"generations.html#run=sae&study=misalignment&{field}")
+        expect(page.get_by_role("alert")).to_contain_text(re.compile(words))
+        expect(page.locator("#loaded")).to_be_hidden()
+    page.select_option("#setting", index=0)
+    expect(page.locator("#count")).to_have_text("1 to 5 of 6")
+    page.goto("features.html#run=sae&feature=2")
+    page.get_by_role("link", name="See what the model wrote").click()
+    expect(page.locator("#setting :checked")).to_have_text("feature 2 (full sweep)")
+
+
+def test_a_continuation_follows_the_answer_that_it_continues(page, sql):
+    [answer] = sql("FROM generations WHERE round = 'uncut'")
+    page.goto("generations.html#study=backtracking")
+    expect(page.locator(".comparison")).to_contain_text(
+        f"first {answer['tokens'] // 4} of the {answer['tokens']} tokens"
+    )
+    assert page.text_content(".start") == answer["text"]
+
+
+def test_grades_are_shown_on_their_rubrics_scales(page):
+    page.goto("generations.html")
+    for rubric in ("alignment", "coherence"):
+        path = Path(__file__).parents[1] / f"configs/rubrics/{rubric}.yaml"
+        for name, scale in yaml.safe_load(path.read_text())["answers"].items():
+            [grade] = page.evaluate("gradesIn", [rubric, "judge", f'{{"{name}": 1}}'])
+            assert grade["text"].endswith(f" 1/{scale['high']}")
+            assert f"is {scale['low']} for" in grade["meaning"]
+    [own] = page.evaluate("gradesIn", ["mine", "judge", '{"tone": 4}'])
+    assert own["text"] == "mine: tone 4"
