@@ -50,3 +50,20 @@ def test_every_batch_of_a_sorted_cache_mixes_its_topics(tmp_path):
     sampler = Sampler(tiny.write_activations(tmp_path, sequences), 2)
     for step in range(10):
         assert 1.35 < sampler.draw(256, np.random.default_rng(step)).x.mean() < 1.65
+
+
+def test_with_a_window_the_samples_hold_each_one_once(tmp_path):
+    sizes = (2, 3, 4, 7)
+    sequences = [torch.tensor([[9.0, row, t] for t in range(n)]) for row, n in enumerate(sizes)]
+    sampler = Sampler(tiny.write_activations(tmp_path, sequences), 5, window=3)
+    batch = sampler.draw(300, np.random.default_rng(0))
+    found = {
+        tuple(map(tuple, x[real, 1:].tolist()))
+        for x, real in zip(batch.x, batch.mask(), strict=True)
+    }
+    assert found == {
+        tuple((row, t) for t in range(start, min(start + 5, n)))
+        for row, n in enumerate(sizes)
+        for start in range(0, n - 2, 3)
+    }
+    assert (sampler.windows(3, 3), sampler.windows(3, 5)) == (1 + 2 + 5, 5)

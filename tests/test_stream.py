@@ -167,3 +167,22 @@ def test_every_suite_of_a_language_model_takes_a_streamed_cache(tmp_path, models
     assert bench.steer("prompt", runs[0], feature=0, prompt="the cat", max_tokens=2).tables
     bench.export(runs[0], to="saelens", out=tmp_path / "out")
     assert bench.eval("core", bench.import_(tmp_path / "out")).done
+
+
+def test_few_long_texts_are_counted_alike_stored_or_streamed(cli, models, tmp_path):
+    """Most buffers hold no text of the 13 tokens that a sample takes."""
+    texts = [*tiny.texts(56, shortest=6, longest=8), *tiny.texts(4, shortest=30, longest=40)]
+    data = tiny.write_jsonl(tmp_path / "short.jsonl", [{"text": text} for text in texts])
+    cache = ["cache", models(), "--layer", 0, "--data", data, "--context", 16]
+    cli(*cache, "--name", "stored")
+    cli(*cache, "--name", "streamed", "--stream", "--set", "buffer=64")
+    lengths = [len(row.x) for row in Cache(cli.folder("caches", "stored")).rows(False)]
+    seen, every = (sum(n - 3 for n in lengths if n >= least) for least in (13, 4))
+    train = "train txc-conv --window 4 --d-sae 16 --k-pos 1 --steps 30 --batch-size 20 --cache"
+    for name in ("stored", "streamed"):
+        said = " ".join(cli(*train.split(), name, "--set", "stretch=10").err.split())
+        assert f"{600 / seen:.3g} epochs of {seen} samples" in said
+        assert f"sees only {seen / every:.0%} of the cache's windows" in said
+    assert "sees only" not in cli(*train.split(), "streamed", "--set", "stretch=1").err
+    skipping = "--set", "stretch=10", "--set", "skip_positions=4"
+    assert "13 usable tokens" in cli.refused(*train.split(), "streamed", *skipping)

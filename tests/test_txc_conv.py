@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import tiny
 import torch
 
 from tempbench.activations.cache import Cache
@@ -15,6 +16,9 @@ from tempbench.evals import backtracking, core, features, misalignment, preferen
 from tempbench.evals.labelled_tokens import LabelledTokens
 from tempbench.lm.directions import feature_slabs
 from tempbench.training.architectures import count_parameters
+from tempbench.training.loop import held_out_batch, held_out_scores
+from tempbench.training.samples import scored_samples
+from tempbench.training.trainer import TrainConfig
 
 D, LATENTS = 6, 24
 
@@ -105,3 +109,15 @@ def test_from_the_command_line_to_steering(cached):
     cached("steer", "prompt", "conv", "--feature", 1, "--prompt", "the", "--set", "max_tokens=3")
     assert len({row["text"] for row in cached.sql("FROM generations WHERE feature = 1")}) > 1
     assert "Lower --window or stretch" in cached.refused("train", "txc-conv", "--window", 20)
+
+
+def test_its_nmse_covers_texts_that_are_too_short_to_train_on(tmp_path):
+    """The one long held-out text lies near the bias, and the short ones are far from it."""
+    conv, _ = twins(4)
+    sequences = [torch.randn(12, D), *(torch.randn(6, D) + 3 for _ in range(40))]
+    cache = tiny.write_activations(tmp_path, [torch.randn(12, D), *sequences], range(1, 42))
+    batch = held_out_batch(scored_samples(cache, conv.config, TrainConfig()), conv)
+    nmse, _ = held_out_scores(conv, batch)
+    long_only, _ = held_out_scores(conv, Batch(sequences[0][None]))
+    assert nmse == pytest.approx(core.evaluate(conv, cache).value("fvu"), rel=0.15)
+    assert nmse > 2 * long_only

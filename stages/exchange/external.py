@@ -23,7 +23,10 @@ from tempbench.files import intact, raw_bytes, write_tensors
 from tempbench.progress import log
 from tempbench.training.loop import held_out_batch, held_out_scores
 from tempbench.training.run import START, Setup
-from tempbench.training.trainer import TrainConfig, samples
+from tempbench.training.samples import (
+    scored_samples,
+)
+from tempbench.training.trainer import TrainConfig
 
 VERSION = 1
 IMPORTED = "imported"
@@ -51,9 +54,7 @@ class External:
 
     def sample(self) -> Batch:
         """The fixed held-out sample that `train` also reports on."""
-        activations = self._activations()
-        held_out = activations.manifest.held_out > 0
-        sampler = samples(activations, self.dictionary.config, TrainConfig(), held_out)
+        sampler = scored_samples(self._activations(), self.dictionary.config, TrainConfig())
         return held_out_batch(sampler, self.dictionary)
 
     def key_of_weights(self) -> str:

@@ -25,8 +25,8 @@ from tempbench.files import intact
 from tempbench.progress import log
 from tempbench.training.loop import Observer, Point
 from tempbench.training.run import START, Setup, Summary, Training
+from tempbench.training.samples import scored_samples
 from tempbench.training.together import Together
-from tempbench.training.trainer import samples
 
 MOST_TOGETHER = 32
 
@@ -80,7 +80,7 @@ class PlannedRun:
         refuse(self.fault())
         activations = self.run.activations()
         self.setup.sampler(activations)
-        samples(activations, self.setup.config, self.setup.training, held_out=True)
+        scored_samples(activations, self.setup.config, self.setup.training)
         if lm:
             _ = lm.blocks
 

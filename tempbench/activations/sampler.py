@@ -1,5 +1,6 @@
 """Random training samples from a cache."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ class Batch(NamedTuple):
     x: Tensor
     """(samples, positions, layers · d) in float32."""
     lengths: Tensor | None = None
-    """(samples,), on the CPU, for whole sequences. Positions past a length are filler."""
+    """(samples,), on the CPU, where they can differ. Positions past a length are filler."""
 
     def mask(self) -> Tensor:
         """(samples, positions): true at the real positions, and false at filler."""
@@ -71,6 +72,9 @@ class Sampler:
 
     It keeps no state: the generator passed to `draw` decides the batch, which is what makes a
     resumed run exact.
+
+    With `window`, the texts are cut into samples that hold each window of that many positions
+    once. A text's last sample may be shorter than `length`.
     """
 
     fixed = True
@@ -83,11 +87,13 @@ class Sampler:
         held_out: bool = False,
         skip_outliers: bool = False,
         skip_positions: int = 0,
+        window: int | None = None,
     ) -> None:
         self.shards = cache.shards
         self.width = cache.manifest.d * len(cache.layers)
         self.dtype = self.shards[0].dtype
         self._length = length
+        self._stride = length - window + 1 if length and window else 1
         self.offsets = np.cumsum([0, *(len(shard.index.token_ids) for shard in self.shards)])
         found = [
             _stretches(shard, held_out, skip_outliers, skip_positions) for shard in self.shards
@@ -95,16 +101,22 @@ class Sampler:
         starts, lengths = zip(*found, strict=True)
         self._starts = np.concatenate([*map(np.add, starts, self.offsets)])
         self._lengths = np.concatenate(lengths)
-        counts = np.ones_like(self._lengths) if length is None else self._lengths - length + 1
+        counts = np.ones_like(self._lengths)
+        if length:
+            counts += (self._lengths - (window or length)) // self._stride
         self._edges = np.concatenate([[0], counts.clip(min=0).cumsum()])
 
     def __len__(self) -> int:
         """The number of different samples."""
         return int(self._edges[-1])
 
-    def windows(self, each: int) -> int:
-        """The number of different windows, where a sample holds `each` neighbouring ones."""
-        return len(self) + (each - 1) * int(np.count_nonzero(np.diff(self._edges)))
+    def _text_lengths(self) -> Iterator[NDArray[np.int64]]:
+        """The lengths of the stretches of usable tokens, in parts."""
+        yield self._lengths
+
+    def windows(self, width: int, within: int) -> int:
+        """The number of windows of `width` tokens, in the texts of `within` tokens or more."""
+        return sum(int((own[own >= within] - width + 1).sum()) for own in self._text_lengths())
 
     def pick(self, count: int, rng: np.random.Generator) -> Picks:
         """Choose `count` samples, without reading their activations."""
@@ -117,11 +129,11 @@ class Sampler:
     def _locate(self, samples: NDArray[np.int64]) -> Picks:
         picks = np.sort(samples)
         stretch = np.searchsorted(self._edges, picks, side="right") - 1
-        first = self._starts[stretch] + picks - self._edges[stretch]
-        if self._length:
+        first = self._starts[stretch] + (picks - self._edges[stretch]) * self._stride
+        if self._length and self._stride == 1:
             return Picks(first[:, None] + np.arange(self._length), None)
-        lengths = self._lengths[stretch]
-        steps = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+        lengths = (self._starts[stretch] + self._lengths[stretch] - first).clip(max=self._length)
+        steps = np.minimum(np.arange(self._length or lengths.max()), lengths[:, None] - 1)
         return Picks(first[:, None] + steps, torch.from_numpy(lengths))
 
     def gather(self, tokens: NDArray[np.int64], pin: bool = False) -> Tensor:

@@ -7,7 +7,7 @@ it on the run's seed alone. So a run resumes exactly, and several runs can share
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, islice
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tempbench.activations.cache import (
@@ -30,7 +31,7 @@ from tempbench.activations.cache import (
 from tempbench.activations.sampler import Picks, Sampler
 from tempbench.activations.writer import Entry, compute_activations
 from tempbench.devices import threads
-from tempbench.errors import require
+from tempbench.errors import InputError, require
 from tempbench.files import read_tensors, write_tensors
 from tempbench.lm.tokens import Tokens
 from tempbench.shard import ALONE, Shard
@@ -112,6 +113,11 @@ class Stream:
         tokens = -(-self.sizes.sequences // self.sizes.buffers) * manifest.about["positions"]
         dtype = next(self.cache.each_shard()).dtype
         return {layer: torch.empty(tokens, manifest.d, dtype=dtype) for layer in self.cache.layers}
+
+    def lengths(self) -> Iterator[NDArray[np.int64]]:
+        """How many activations each training sequence gives, a file at a time."""
+        for file in range(self.sizes.files):
+            yield read_tensors(tokens_path(self.cache.folder, file))["offsets"].diff().numpy() - 1
 
     def entries(self, number: int) -> list[Entry]:
         """The sequences of a buffer: a random one of every `buffers` neighbours in the corpus.
@@ -195,7 +201,7 @@ class StreamSampler(Sampler):
         self._stream, self._layers, self._length, self._seed = stream, layers, length, seed
         self._skips = skip_outliers, skip_positions
         self._batch_size, self._buffers = batch_size, stream.sizes.buffers
-        self._number = 0
+        self._number = self._source = 0
         self._buffer: Cache | None = None
         self._order = np.empty(0, np.int64)
         require(
@@ -206,9 +212,13 @@ class StreamSampler(Sampler):
         )
 
     def __len__(self) -> int:
-        """The samples in an epoch."""
+        """The tokens in an epoch or, if `length` is None, the sequences."""
         sizes = self._stream.sizes
         return sizes.tokens if self._length else sizes.sequences
+
+    def _text_lengths(self) -> Iterator[NDArray[np.int64]]:
+        """Outliers are not known before the model has run, so they count as usable."""
+        return (own - max(self._skips[1] - 1, 0) for own in self._stream.lengths())
 
     def buffer_of(self, step: int) -> int:
         """The number of the buffer that a step reads."""
@@ -219,17 +229,20 @@ class StreamSampler(Sampler):
         return -(-number * len(self) // (self._batch_size * self._buffers))
 
     def _move_to(self, number: int) -> None:
-        buffer = self._stream.buffer(number)
-        if buffer is self._buffer and number == self._number:
+        """Hold this buffer or, if none of its texts is long enough, the next that has one."""
+        if number == self._number and self._buffer is self._stream.buffer(self._source):
             return
-        super().__init__(buffer.at(self._layers), self._length, False, *self._skips)
-        require(
-            count := super().__len__(),
-            f"No sequence in a buffer of this streamed cache has {self._length or 1} usable tokens "
-            "in a row. Lower --window or skip_positions, or cache longer texts.",
+        for source in range(number, number + 2 * self._buffers):  # which holds a whole epoch
+            buffer = self._stream.buffer(source)
+            super().__init__(buffer.at(self._layers), self._length, False, *self._skips)
+            if count := super().__len__():
+                self._order = np.random.default_rng([self._seed, number, 1]).permutation(count)
+                self._number, self._source, self._buffer = number, source, buffer
+                return
+        raise InputError(
+            f"No training sequence of the cache has {self._length or 1} tokens in a row that are "
+            "not skipped. Lower --window, or leave out skip_outliers."
         )
-        self._order = np.random.default_rng([self._seed, number, 1]).permutation(count)
-        self._number, self._buffer = number, buffer
 
     def pick(self, count: int, rng: np.random.Generator) -> Picks:
         """Choose `count` samples, with replacement, from the buffer of the latest step."""

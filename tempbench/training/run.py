@@ -27,7 +27,14 @@ from tempbench.training.architectures import Architecture, Own, Shape, architect
 from tempbench.training.checkpoints import State
 from tempbench.training.live import live_latents
 from tempbench.training.loop import Observer, Point, fit, held_out_batch, held_out_scores
-from tempbench.training.trainer import TrainConfig, Trainer, samples
+from tempbench.training.samples import (
+    epoch_size,
+    report_short_texts,
+    require_samples,
+    samples,
+    scored_samples,
+)
+from tempbench.training.trainer import TrainConfig, Trainer
 
 START = "start.safetensors"
 """The tensors that were set from the data before the first step, such as the decoder's bias."""
@@ -104,7 +111,7 @@ class Setup:
         c, t = self.config, self.training
         if not cache.manifest.streamed:
             return samples(cache, c, t)
-        return StreamSampler(
+        sampler = StreamSampler(
             stream or Stream(cache, shard=self.shard),
             cache.layers,
             c.sample_length,
@@ -113,6 +120,8 @@ class Setup:
             t.skip_outliers,
             t.skip_positions,
         )
+        require_samples(epoch_size(sampler, c), c, c.sample_length, "training")
+        return sampler
 
     @contextmanager
     def begin(
@@ -132,8 +141,8 @@ class Setup:
         if not training.skip_outliers:
             report_leading_outliers(cache, training.skip_positions)
         sampler = self.sampler(cache, stream)
-        monitor = samples(cache, config, training, held_out=cache.manifest.held_out > 0)
-        size = sampler.windows(config.sample_windows) if sampler.fixed else len(sampler)
+        monitor, size = scored_samples(cache, config, training), epoch_size(sampler, config)
+        report_short_texts(sampler, config)
         epochs = training.steps * training.batch_size / size
         log.info("Training %s: %.3g epochs of %s samples.", name, epochs, f"{size:,}")
         if self.shard.count > 1:

@@ -9,7 +9,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tempbench.activations.cache import Cache
 from tempbench.activations.feed import Feed
 from tempbench.activations.sampler import Batch, Sampler
 from tempbench.devices import DTYPES, Precision, resolve_precision, seeded
@@ -75,22 +74,6 @@ class TrainConfig:
 def is_toy(dictionary: DictionaryConfig) -> bool:
     """Whether a dictionary is so small that it trains on one core, gaining little from more."""
     return dictionary.d_sae * dictionary.d_in <= 1 << 15
-
-
-def samples(
-    cache: Cache, dictionary: DictionaryConfig, config: TrainConfig, held_out: bool = False
-) -> Sampler:
-    """A sampler of what this dictionary reads, from one split of the cache."""
-    sampler = Sampler(
-        cache, dictionary.sample_length, held_out, config.skip_outliers, config.skip_positions
-    )
-    require(
-        len(sampler),
-        f"No {'held-out' if held_out else 'training'} sequence of the cache has "
-        f"{dictionary.sample_length or 1} usable tokens in a row. Lower --window or "
-        "skip_positions, or cache more or longer texts.",
-    )
-    return sampler
 
 
 class Trainer:
