@@ -17,6 +17,7 @@ import processes
 import pytest
 import tiny
 
+from store import Store, database, recovery
 from tempbench_cli.app import main
 
 pytest_plugins = ["browsed"]
@@ -24,6 +25,23 @@ pytest_plugins = ["browsed"]
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of torch and transformers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def migrated_once(tmp_path_factory):
+    """A new store starts as a copy of an empty one, since migrating each would take minutes."""
+    empty, fill = tmp_path_factory.mktemp("empty"), recovery._fill
+    with Store(empty).transaction():
+        pass
+
+    def fill_or_copy(path, draft, restore):
+        if not database.exists(path.parent):
+            shutil.copyfile(empty / database.FILE, draft)
+        return fill(path, draft, restore)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recovery, "_fill", fill_or_copy)
+        yield
 
 
 class Cli:
