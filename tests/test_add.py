@@ -49,7 +49,7 @@ def scores(bench, run):
     return {row[:-1]: row[-1] for row in bench.sql_table(sql).rows}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_wrapped_copy_gets_the_runs_scores_on_text(bench, tmp_path):
     archs = ("topk", "txc-base", "mlc", "tfa")
     for arch in archs:

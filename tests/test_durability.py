@@ -291,7 +291,7 @@ def read_without_rights(own, root):
     assert sorted(root.iterdir()) == before
 
 
-@pytest.mark.parametrize("state", [pytest.param("old", marks=pytest.mark.exhaustive), "torn"])
+@pytest.mark.parametrize("state", [pytest.param("old", marks=pytest.mark.slow), "torn"])
 def test_a_read_only_store_is_queried_and_reported(made, tmp_path, state):
     own = made
     if state == "old":

@@ -74,7 +74,7 @@ def test_a_trace_agrees_with_the_allocator(arch, monkeypatch):
     assert footprint.footprint(setup, 64).peak == pytest.approx(peak.item(), rel=0.25)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_papers_shapes_are_planned_and_refused_on_an_a40(llama_8b, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "gpu_capacity", lambda: 48 * GB)
     monkeypatch.setattr("stages.train.resources.gpu_capacity", lambda: 48 * GB)

@@ -373,7 +373,7 @@ def test_the_panel_samples_as_saebench_does(hub):
     assert all(e.text.startswith(e.label) for e in specs["europarl"].sample(Counter()))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_partial_panel_says_so_and_the_full_one_has_38_tasks(cli, hub):
     command = ["eval", "probing", "topk", "--set", "per_class=20"]
     hub.add("parquet")
@@ -398,7 +398,7 @@ def test_the_same_rows_under_two_names_make_one_board(cli, save):
     assert cli.sql("SELECT DISTINCT data FROM leaderboard") == [{"data": "b.jsonl"}]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_report_draws_every_figure(cli, save, tmp_path, monkeypatch):
     data = {
         "probing": labelled(),

@@ -242,7 +242,7 @@ def test_a_gap_names_a_command_that_fills_it(site, page, full):
         assert rows[0]["protocol"] == rows[1]["protocol"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_gap_of_a_long_window_is_filled_for_every_run(cli, models, tmp_path):
     def gaps():
         cli("report", "--out", tmp_path / "site")
