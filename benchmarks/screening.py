@@ -19,9 +19,7 @@ from tempbench.sparse.numba_kernels import NumbaKernels
 from tempbench.sparse.selection import Largest
 from tempbench.training.loop import held_out_batch, held_out_scores
 from tempbench.training.run import Setup
-from tempbench.training.samples import (
-    samples,
-)
+from tempbench.training.samples import samples
 from tempbench.training.trainer import Trainer
 
 SETTINGS = {"d_sae": 2048, "batch_size": 256, "steps": 1000, "lr": 1e-3, "warmup_steps": 100}

@@ -31,9 +31,7 @@ from tempbench.devices import DTYPES, Precision, default_device, resolve_precisi
 from tempbench.dictionaries.crosscoder import Crosscoder
 from tempbench.training.architectures import Shape, architecture
 from tempbench.training.run import Setup
-from tempbench.training.samples import (
-    samples,
-)
+from tempbench.training.samples import samples
 from tempbench.training.trainer import Trainer
 
 Step = Callable[[], object]

@@ -31,9 +31,7 @@ from tempbench.lm import checks
 from tempbench.lm.generation import Sampling, Steering, chat_ids, generate
 from tempbench.lm.model import LanguageModel
 from tempbench.lm.tokens import tokenize
-from tempbench.training.samples import (
-    samples,
-)
+from tempbench.training.samples import samples
 from tempbench.training.trainer import TrainConfig
 
 NO_BOS = tiny.TEMPLATE.removeprefix("{{ bos_token or '' }}")

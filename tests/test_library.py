@@ -28,9 +28,7 @@ from tempbench.synthetic import HMM, read_truth, sample_process, write_truth
 from tempbench.synthetic.benches import Coupling, Denoising, write_bench
 from tempbench.training.loop import held_out_scores
 from tempbench.training.run import Setup
-from tempbench.training.samples import (
-    samples,
-)
+from tempbench.training.samples import samples
 from tempbench.training.trainer import TrainConfig, Trainer
 
 D = 8

@@ -23,9 +23,7 @@ from tempbench.training import footprint
 from tempbench.training.architectures import Shape, architecture, fresh
 from tempbench.training.loop import held_out_batch, held_out_scores
 from tempbench.training.run import Setup
-from tempbench.training.samples import (
-    samples,
-)
+from tempbench.training.samples import samples
 from tempbench.training.trainer import Trainer
 
 GB = 10**9

@@ -14,9 +14,7 @@ from tempbench.activations.cache import Cache
 from tempbench.shipped import shipped
 from tempbench.training.architectures import Shape, architecture
 from tempbench.training.run import Setup
-from tempbench.training.samples import (
-    samples,
-)
+from tempbench.training.samples import samples
 from tempbench.training.trainer import Trainer
 
 QUICK = ["--k-pos", 2, "--d-sae", 64, "--batch-size", 16, "--lr", 3e-3, "--set", "warmup_steps=5"]

@@ -23,9 +23,7 @@ from tempbench.files import intact, raw_bytes, write_tensors
 from tempbench.progress import log
 from tempbench.training.loop import held_out_batch, held_out_scores
 from tempbench.training.run import START, Setup
-from tempbench.training.samples import (
-    scored_samples,
-)
+from tempbench.training.samples import scored_samples
 from tempbench.training.trainer import TrainConfig
 
 VERSION = 1
